@@ -1,0 +1,78 @@
+"""Times the gateway on loopback. With no part named, runs `compare`.
+
+Needs Linux, two cores, the `bench` extra and, from Debian:
+wrk redis-server nginx-light libnginx-mod-http-lua lua-nginx-redis lua-cjson
+"""
+
+import argparse
+import json
+import signal
+import sys
+from pathlib import Path
+from types import ModuleType
+
+from bench import compare
+from bench.load import LOADS
+from bench.process import BenchError
+from bench.report import machine
+from bench.rig import Rig
+
+
+def count(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number of 1 or more")
+    return int(text)
+
+
+def output(text: str) -> Path:
+    if Path(text).is_dir() or not Path(text).parent.is_dir():
+        raise argparse.ArgumentTypeError(f"{text!r} is not a file in a directory that exists")
+    return Path(text)
+
+
+def parse(arguments: list[str]) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(
+        "python -m bench", description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parts = parser.add_subparsers(title="parts", required=True)
+
+    def part(module: ModuleType, **numbers: tuple[int, str]) -> argparse.ArgumentParser:
+        own = parts.add_parser(module.__name__.removeprefix("bench."), help=module.__doc__, description=module.__doc__)
+        own.set_defaults(run=module.run)
+        own.add_argument("--json", type=output, metavar="FILE", help="also write the figures here")
+        for name, (default, meaning) in numbers.items():
+            own.add_argument(f"--{name}", type=count, default=default, metavar="N", help=f"{meaning} ({default})")
+        return own
+
+    own = part(
+        compare,
+        rounds=(3, "rounds of each contender and load"),
+        seconds=(2, "length of a round"),
+        rate=(500, "requests a second for the p99"),
+    )
+    own.add_argument("--contenders", nargs="+", choices=compare.CONTENDERS, default=list(compare.CONTENDERS))
+    own.add_argument("--loads", nargs="+", choices=LOADS, default=list(LOADS))
+    own.add_argument("--no-latency", dest="latency", action="store_false", help="measure CPU time only")
+    own.add_argument("--svg", type=output, metavar="FILE", help="also write the chart here")
+
+    if not arguments or (arguments[0].startswith("-") and arguments[0] not in ("-h", "--help")):
+        arguments = ["compare", *arguments]
+    return parser.parse_args(arguments)
+
+
+def main() -> None:
+    options = parse(sys.argv[1:])
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the servers are stopped too
+    try:
+        with Rig() as rig:
+            results = options.run(rig, options)
+    except (BenchError, OSError) as error:
+        sys.exit(f"bench: {error}")
+    except KeyboardInterrupt:
+        sys.exit(130)
+    if options.json:
+        options.json.write_text(json.dumps({"machine": machine(), **results}, indent=2) + "\n")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,108 @@
+"""The gateway beside its peers, in interleaved rounds of one run."""
+
+from argparse import Namespace
+from collections.abc import Callable
+from statistics import median
+from typing import Any
+
+import uvloop
+
+from bench import chart
+from bench.client import hammer, open_loop, post
+from bench.load import LOADS, Round, run_round
+from bench.process import BenchError, Server
+from bench.report import console, percentiles, progress, show, show_latencies
+from bench.rig import Rig
+
+CONTENDERS: dict[str, Callable[[Rig], Server]] = {
+    "gateway": Rig.gateway,
+    "idemkit": Rig.idemkit,
+    "nginx-lua": Rig.nginx_lua,
+    "nginx": Rig.nginx,
+}
+DIRECT = "no proxy"
+
+
+def measure_cpu(rig: Rig, servers: dict[str, Server], options: Namespace) -> dict[str, dict[str, Any]]:
+    rounds: dict[str, dict[str, list[Round]]] = {
+        load: {name: [] for name in servers if (name, load) != ("nginx", "replay")} for load in options.loads
+    }
+    for number in range(options.rounds):
+        progress(f"Round {number + 1} of {options.rounds}")
+        for load, results in rounds.items():
+            # Turn about, so that a drift in the machine favours nobody.
+            for name in reversed(results) if number % 2 else results:
+                results[name].append(run_round(rig, servers[name], load, options.seconds))
+    return {
+        load: {
+            name: {
+                "cpu_us": median(one.cpu_us for one in taken),
+                "rounds_cpu_us": [one.cpu_us for one in taken],
+                "per_second": median(one.requests / one.seconds for one in taken),
+            }
+            for name, taken in results.items()
+        }
+        for load, results in rounds.items()
+        if results
+    }
+
+
+def show_cpu(cpu: dict[str, dict[str, Any]]) -> None:
+    rows = [
+        [
+            f"{LOADS[load]}: {chart.LABELS[name]}",
+            f"{figures['cpu_us']:.1f}",
+            f"{min(figures['rounds_cpu_us']):.1f} to {max(figures['rounds_cpu_us']):.1f}",
+            f"{figures['per_second']:,.0f}",
+            f"{results['idemkit']['cpu_us'] / figures['cpu_us']:.2f}x" if "idemkit" in results else "",
+        ]
+        for load, results in cpu.items()
+        for name, figures in results.items()
+    ]
+    columns = ["", "CPU µs", "Rounds", "Requests/s", "Against idemkit"]
+    show("CPU time per request, median of the rounds", columns, rows)
+    console.print(chart.for_terminal(cpu))
+
+
+def measure_latency(rig: Rig, servers: dict[str, Server], options: Namespace) -> dict[str, Any]:
+    progress("Latency")
+    targets = {DIRECT: rig.backend} | {name: servers[name] for name in ("gateway", "idemkit") if name in servers}
+    alone: dict[str, list[float]] = {name: [] for name in targets}
+    paced: dict[str, list[float]] = {name: [] for name in targets}
+    reached = rig.backend_requests()
+    for _ in range(options.rounds):
+        for name, server in targets.items():
+            alone[name] += uvloop.run(hammer(server.port, post, options.seconds / 4))
+            paced[name] += uvloop.run(open_loop(server.port, options.rate, options.seconds))
+    if rig.backend_requests() - reached != sum(map(len, [*alone.values(), *paced.values()])):
+        raise BenchError("latency: not every first request reached the backend once")
+    return {
+        "median_us": {name: median(taken) * 1e6 for name, taken in alone.items()},
+        "rate": options.rate,
+        "at_rate": {name: percentiles(taken) for name, taken in paced.items()},
+    }
+
+
+def show_latency(latency: dict[str, Any]) -> None:
+    medians = latency["median_us"]
+    added = {name: value - medians[DIRECT] for name, value in medians.items()}
+    rows = [
+        [name, f"{medians[name]:.0f}", f"{us:.0f}", f"{us / added['idemkit']:.2f}" if "idemkit" in added else ""]
+        for name, us in added.items()
+    ]
+    show("First requests on one connection", ["", "Median, µs", "Added, µs", "Share of idemkit's"], rows)
+    show_latencies(f"First requests at {latency['rate']} a second, open loop", latency["at_rate"])
+
+
+def run(rig: Rig, options: Namespace) -> dict[str, Any]:
+    servers = {name: start(rig) for name, start in CONTENDERS.items() if name in options.contenders}
+    for server in servers.values():
+        run_round(rig, server, "first", 1)  # warms up the code and the connection pools
+    results: dict[str, Any] = {"cpu": measure_cpu(rig, servers, options)}
+    show_cpu(results["cpu"])
+    if options.svg:
+        options.svg.write_text(chart.as_svg(results["cpu"]), encoding="utf-8")
+    if options.latency:
+        results["latency"] = measure_latency(rig, servers, options)
+        show_latency(results["latency"])
+    return results
