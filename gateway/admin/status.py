@@ -1,0 +1,18 @@
+"""What the supervisor lets the admin listener see. It keeps these fields current."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from gateway.config import Config
+from gateway.ledger import Ledger
+from gateway.store import Census, Health
+
+
+@dataclass
+class Status:
+    config: Config
+    ledger: Ledger
+    health: Health
+    is_ready: Callable[[], bool]
+    publish_gauges: Callable[[], None]
+    census: Census | None = None

@@ -1,0 +1,43 @@
+"""What commands share: finding the settings, and failing in words."""
+
+import contextlib
+from collections.abc import Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, NoReturn
+
+import typer
+
+if TYPE_CHECKING:
+    from gateway.config import Config
+
+ConfigFile = Annotated[
+    Path | None, typer.Option("--config", "-c", metavar="FILE", envvar="IDEMGW_CONFIG", help="The YAML configuration.")
+]
+UpstreamUrl = Annotated[str | None, typer.Option("--upstream", metavar="URL", help="The backend.")]
+StoreUrl = Annotated[str | None, typer.Option("--store", metavar="URL", help="sqlite:///FILE, redis:// or rediss://.")]
+Namespace = Annotated[
+    str | None, typer.Option("--namespace", metavar="NAME", help="Keeps apart services that share a store.")
+]
+
+
+def fail(message: object, code: int = 1) -> NoReturn:
+    typer.echo(str(message).encode("utf-8", "replace").decode(), err=True)
+    raise typer.Exit(code)
+
+
+@contextlib.contextmanager
+def failing_on(*kinds: type[Exception]) -> Iterator[None]:
+    try:
+        yield
+    except kinds as error:
+        fail(f"idemgw: {error}")
+
+
+def settings(file: Path | None, **flags: str | None) -> "Config":
+    """Exits with every error if there are any."""
+    from gateway.config import ConfigError, load
+
+    try:
+        return load(file, flags)
+    except ConfigError as error:
+        fail(error)

@@ -1,0 +1,36 @@
+"""`idemgw serve`"""
+
+from typing import Annotated
+
+import typer
+
+from gateway.cli.options import ConfigFile, Namespace, StoreUrl, UpstreamUrl, failing_on, settings
+
+
+def serve(
+    file: ConfigFile = None,
+    upstream: UpstreamUrl = None,
+    listen: Annotated[str | None, typer.Option(metavar="HOST:PORT", help="Where clients connect.")] = None,
+    admin_listen: Annotated[
+        str | None, typer.Option(metavar="HOST:PORT", help="Probes, metrics and the console.")
+    ] = None,
+    store: StoreUrl = None,
+    namespace: Namespace = None,
+    workers: Annotated[str | None, typer.Option(metavar="N", help="A number, or auto.")] = None,
+) -> None:
+    """Run the gateway. With only --upstream, it guards every POST and PATCH that carries a key."""
+    from gateway import supervisor
+    from gateway.config import ConfigError, load
+    from gateway.store import StoreError
+
+    flags = {
+        "upstream": upstream,
+        "listen": listen,
+        "admin.listen": admin_listen,
+        "store": store,
+        "namespace": namespace,
+        "workers": workers,
+    }
+    config = settings(file, **flags)
+    with failing_on(supervisor.StartupError, ConfigError, StoreError):
+        supervisor.serve(config, lambda: load(file, flags))

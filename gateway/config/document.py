@@ -1,0 +1,136 @@
+"""YAML as plain text values that remember where they were written."""
+
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import yaml
+
+_VARIABLE = re.compile(r"\$(\$)(?=\{)|\$\{(\w+)(?::-([^}]*))?\}")
+_MAX_VALUES = 500_000  # aliases can multiply a small file
+_MAX_DEPTH = 32
+
+
+class Place(NamedTuple):
+    source: str
+    line: int = 0
+
+    def __str__(self) -> str:
+        return f"{self.source}:{self.line}" if self.line else self.source
+
+
+class Complaint(NamedTuple):
+    place: Place
+    text: str
+
+
+class Table(dict[str, Any]):
+    """A mapping with the place of each entry."""
+
+    def __init__(self, place: Place) -> None:
+        self.place = place
+        self.places: dict[str, Place] = {}
+
+    def put(self, name: str, value: object, place: Place) -> None:
+        self[name], self.places[name] = value, place
+
+    def overlay(self, other: Mapping[str, Any]) -> None:
+        for name, value in other.items():
+            self.put(name, value, other.places[name] if isinstance(other, Table) else self.place)
+
+
+class Items(list[Any]):
+    def __init__(self) -> None:
+        self.places: list[Place] = []
+
+
+def locate(table: Table, path: Sequence[str | int]) -> Place:
+    """The place of a value, or of the nearest thing around it that was written down."""
+    place, value = table.place, table
+    for step in path:
+        if (isinstance(value, Table) and step in value) or (isinstance(value, Items) and isinstance(step, int)):
+            place, value = value.places[step], value[step]  # type: ignore[index]
+    return place
+
+
+class Reader:
+    def __init__(self, source: str, environment: Mapping[str, str], complaints: list[Complaint]) -> None:
+        self._source = source
+        self._environment = environment
+        self._complaints = complaints
+        self._values = 0
+
+    def read(self, text: bytes | str) -> Any:
+        """Raises ValueError, with its complaint made, if nothing can be read."""
+        try:
+            node = yaml.compose(text, Loader=yaml.SafeLoader)
+        except yaml.MarkedYAMLError as error:
+            mark = error.problem_mark or error.context_mark
+            # The problem can quote the file, and that could be a secret.
+            problem = (
+                re.sub(r"'[^']{2,}'", "that", error.problem or "") if "alias" in str(error.problem) else error.problem
+            )
+            raise self._fatal(
+                mark.line + 1 if mark else 1,
+                f"not valid YAML: {problem}; indent with spaces, and quote a value that has {{ }} [ ] * or ': ' in it",
+            ) from None
+        except yaml.YAMLError:
+            raise self._fatal(1, "not YAML text; save the file as UTF-8") from None
+        except RecursionError:
+            raise self._fatal(1, "nested too deeply") from None
+        return None if node is None else self._convert(node, 0)
+
+    def _fatal(self, line: int, text: str) -> ValueError:
+        self._complaints.append(Complaint(Place(self._source, line), text))
+        return ValueError(text)
+
+    def _place(self, node: yaml.Node) -> Place:
+        return Place(self._source, node.start_mark.line + 1)
+
+    def _convert(self, node: yaml.Node, depth: int) -> Any:
+        self._values += 1
+        if depth > _MAX_DEPTH or self._values > _MAX_VALUES:
+            raise self._fatal(self._place(node).line, "nested too deeply or too large; is an alias inside itself?")
+        if isinstance(node, yaml.MappingNode):
+            return self._table(node, depth)
+        if isinstance(node, yaml.SequenceNode):
+            items = Items()
+            for item in node.value:
+                items.append(self._convert(item, depth + 1))
+                items.places.append(self._place(item))
+            return items
+        if node.tag.endswith(":null"):
+            return None
+        return _VARIABLE.sub(lambda found: self._expand(found, node), node.value)
+
+    def _table(self, node: yaml.MappingNode, depth: int) -> Table:
+        merged, own = Table(self._place(node)), Table(self._place(node))
+        for name_node, value_node in node.value:
+            place, value = self._place(name_node), self._convert(value_node, depth + 1)
+            if not isinstance(name_node, yaml.ScalarNode):
+                self._complaints.append(Complaint(place, "expected a name; quote a value that has { } in it"))
+            elif name_node.tag.endswith(":merge"):
+                for other in reversed(value if isinstance(value, list) else [value]):
+                    if not isinstance(other, Table):
+                        raise self._fatal(place.line, "`<<` takes a mapping, or a list of them")
+                    merged.overlay(other)
+            else:
+                name = name_node.value if name_node.value.startswith("$") else name_node.value.lower()
+                if name in own:
+                    text = f"`{name}` is repeated; it is already set on line {own.places[name].line}, so remove one"
+                    self._complaints.append(Complaint(place, text))
+                own.put(name, value, place)
+        merged.overlay(own)
+        return merged
+
+    def _expand(self, found: re.Match[str], node: yaml.Node) -> str:
+        escaped, name, default = found.groups()
+        if escaped:
+            return "$"
+        value = self._environment.get(name)
+        if default is not None:
+            return value or default
+        if value is None:
+            text = f"the variable {name} is not set; set it, or write ${{{name}:-default}}"
+            self._complaints.append(Complaint(self._place(node), text))
+        return found[0] if value is None else value

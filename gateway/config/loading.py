@@ -1,0 +1,262 @@
+"""From flags, variables and a file to a Config, or to every error at once."""
+
+import difflib
+import hashlib
+import os
+import typing
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any, TypeVar
+
+from pydantic import ValidationError
+from pydantic_core import ErrorDetails
+
+from gateway.config.checks import route_faults
+from gateway.config.document import Complaint, Items, Place, Reader, Table, locate
+from gateway.config.presets import preset
+from gateway.config.route import Inherited, Route
+from gateway.config.schema import SQLITE, Config, Settings
+from gateway.config.values import Folder, Section, parse_origin
+
+S = TypeVar("S", bound=Section)
+
+_CATCH_ALL = {"name": "all", "match": ["POST /{path...}", "PATCH /{path...}"]}
+_MAIN_SETTING = {"admin": "listen", "store": "url", "tracing": "endpoint", "cors": "origins"}
+_STRUCTURED = ("caller", "defaults", "routes")
+_SECRETS = ("admin.token", "store", "store.url", "store.password", "store.encryption_keys")
+_LISTS = ("credential", "trusted_proxies", "cors", "cors.origins", "store.nodes", "store.encryption_keys")
+
+
+class ConfigError(Exception):
+    """One line for each mistake: `FILE:LINE: what, and how to mend it`."""
+
+
+def load(
+    file: Path | None, flags: Mapping[str, str | None] | None = None, environment: Mapping[str, str] = os.environ
+) -> Config:
+    """`flags` are by dotted setting name. They win over variables, and variables over the file."""
+    complaints: list[Complaint] = []
+    folder = Folder(file.absolute().parent if file else _state_folder(environment), {file} if file else set())
+    try:
+        top = _read_file(file, environment, complaints)
+        _apply_variables(top, environment, complaints)
+    except ValueError:
+        raise _error(complaints) from None
+    for name, value in (flags or {}).items():
+        if value is not None:
+            _override(top, name, value, Place("--" + name.replace(".", "-")))
+    if file is None:
+        _default_store(top)
+    digest = hashlib.sha256(repr(_masked(top)).encode("utf-8", "replace")).hexdigest()[:12]
+    tables = list(_route_tables(top, complaints))
+    settings = _validate(Settings, top, folder, complaints)
+    routes = [_validate(Route, table, folder, complaints) for table in tables]
+    labels: dict[str, Place] = {}
+    for table, route in zip(tables, routes, strict=True):
+        if route:
+            complaints += [Complaint(locate(table, path), text) for path, text in route_faults(route, settings)]
+            if route.label in labels:
+                text = f"{route.label!r} already names the route at {labels[route.label]}; remove or rename one"
+                complaints.append(Complaint(locate(table, ["name"]), text))
+            labels[route.label] = table.place
+    if complaints or settings is None:
+        raise _error(complaints)
+    return Config.model_construct(
+        **dict(settings),
+        routes=tuple(routes),
+        expanded=tuple(map(_masked, tables)),
+        files=frozenset(folder.read),
+        digest=digest,
+    )
+
+
+def variables() -> dict[str, str]:
+    """The dotted name of the setting behind each variable."""
+    names = [*Settings.model_fields, "defaults", "routes"]
+    for name, field in Settings.model_fields.items():
+        if name not in _STRUCTURED and (section := _section_in(field.annotation)):
+            names += [f"{name}.{inner}" for inner in section.model_fields]
+    return {"IDEMGW_" + name.replace(".", "_").upper(): name for name in names}
+
+
+def _error(complaints: list[Complaint]) -> ConfigError:
+    return ConfigError("\n".join(f"{place}: {text}" for place, text in sorted(set(complaints))))
+
+
+def _read_file(file: Path | None, environment: Mapping[str, str], complaints: list[Complaint]) -> Table:
+    if file is None:
+        return Table(Place("settings"))
+    try:
+        text = file.read_bytes()
+    except OSError as error:
+        raise ConfigError(f"{file}: cannot read the config file: {error.strerror}") from None
+    top = Reader(str(file), environment, complaints).read(text)
+    if top is not None and not isinstance(top, Table):
+        raise ConfigError(f"{file}:1: expected settings, such as `upstream: http://127.0.0.1:3000`")
+    return top or Table(Place(str(file), 1))
+
+
+def _apply_variables(top: Table, environment: Mapping[str, str], complaints: list[Complaint]) -> None:
+    # Other IDEMGW_ names are left alone: Kubernetes sets some for any Service called idemgw.
+    for variable, name in variables().items():
+        if text := environment.get(variable):
+            value: object = text
+            if name in _STRUCTURED or (text[0] in "{[" and not name.endswith(("listen", "token", "password"))):
+                value = Reader(variable, environment, complaints).read(text)
+            elif name in _LISTS:
+                value = [item.strip() for item in text.split(",")]
+            _override(top, name, value, Place(variable))
+        if name in _SECRETS and (path := environment.get(variable + "_FILE")):
+            secret = {"file": os.path.abspath(path)}
+            _override(top, "store.url" if name == "store" else name, secret, Place(variable + "_FILE"))
+
+
+def _override(top: Table, dotted: str, value: object, place: Place) -> None:
+    name, _, inner = dotted.partition(".")
+    if not inner and name in _MAIN_SETTING and not isinstance(value, dict):
+        inner = _MAIN_SETTING[name]  # a new address keeps the section's other options
+    if not inner:
+        top.put(name, value, place)
+        return
+    written = top.get(name)
+    if not isinstance(written, Table) or set(written) == {"file"}:
+        section = Table(top.places.get(name, place))
+        if written is not None and name in _MAIN_SETTING:
+            section.put(_MAIN_SETTING[name], written, section.place)
+        top.put(name, section, section.place)
+    top[name].put(inner, value, place)
+
+
+def _state_folder(environment: Mapping[str, str]) -> Path:
+    state = Path(environment.get("XDG_STATE_HOME", ""))
+    return (state if state.is_absolute() else Path(os.path.expanduser("~/.local/state"))) / "idemgw"
+
+
+def _default_store(top: Table) -> None:
+    """With no file there is one store for each upstream, wherever the command is run."""
+    if "url" in top.get("store", {}):
+        return
+    try:
+        origin = parse_origin(str(top.get("upstream")))
+    except ValueError:
+        return  # reported with the other settings
+    name = hashlib.sha256(str(origin).encode()).hexdigest()[:16]
+    _override(top, "store.url", f"{SQLITE}{name}.db", top.place)
+
+
+def _route_tables(top: Table, complaints: list[Complaint]) -> Iterator[Table]:
+    """Each route's settings in layers: the top level, `defaults`, its preset, its own."""
+    defaults, listed = top.pop("defaults", None), top.pop("routes", None)
+    if not isinstance(defaults, Table):
+        if defaults is not None:
+            complaints.append(Complaint(top.places["defaults"], "`defaults` takes route settings, such as `ttl: 48h`"))
+        defaults = Table(top.place)
+    for name in {"match", "name"} & set(defaults):
+        complaints.append(Complaint(defaults.places[name], f"`{name}` belongs to one route; move it under `routes`"))
+        del defaults[name]
+    if not isinstance(listed, Items) or not listed:
+        if listed:
+            complaints.append(Complaint(top.places["routes"], "`routes` is a list; start each route with `- `"))
+        listed = Items()
+        listed.append({**_CATCH_ALL, **({} if "required" in defaults else {"required": False})})
+        listed.places.append(top.place)
+    for written, place in zip(listed, listed.places, strict=True):
+        own = written if isinstance(written, dict) else {"match": written}
+        table = Table(place)
+        for name in Inherited.model_fields.keys() & top.keys():
+            table.put(name, top[name], top.places[name])
+        table.overlay(defaults)
+        bundle = preset({**defaults, **own})
+        table.overlay(bundle)
+        table.overlay(own)
+        if "fingerprint" in bundle and isinstance(own.get("fingerprint"), Table):
+            table["fingerprint"] = _refined(bundle["fingerprint"], own["fingerprint"])
+        yield table
+
+
+def _refined(preset_rules: dict[str, Any], own: Table) -> Table:
+    """Ignoring one more field must not undo the rest of a preset's fingerprint, which replay protection rests on."""
+    rules = Table(own.place)
+    rules.overlay({name: value for name, value in preset_rules.items() if name != "ignore" or "fields" not in own})
+    rules.overlay(own)
+    return rules
+
+
+def _validate(model: type[S], table: Table, folder: Folder, complaints: list[Complaint]) -> S | None:
+    try:
+        return model.model_validate(table, context=folder)
+    except ValidationError as invalid:
+        already = {complaint.place for complaint in complaints if "is not set" in complaint.text}
+        errors = invalid.errors(include_url=False)
+        parents = {error["loc"][:-1] for error in errors}
+        for error in errors:
+            place = locate(table, error["loc"])
+            is_echo = (error["type"] == "too_short" and error["loc"] in parents) or (
+                error["type"] == "missing" and error["loc"] == ("upstream",) and model is Route
+            )
+            if place not in already and not is_echo:
+                complaints.append(Complaint(place, _describe(model, error)))
+        return None
+
+
+def _describe(model: type[Section], error: ErrorDetails) -> str:
+    """Never quotes a value unless its parser chose to: it could be a secret."""
+    path = [step for step in error["loc"] if isinstance(step, str) and step != "[key]"]
+    name, kind = ".".join(path), error["type"]
+    if kind == "extra_forbidden":
+        return f"unknown setting `{name}`; {_suggest(model, path)}"
+    if kind == "missing":
+        example = ", such as `upstream: http://127.0.0.1:3000` or `--upstream URL`" if name == "upstream" else ""
+        return f"`{name}` is missing; add it{example}"
+    text = (
+        error["msg"].removeprefix("Value error, ").replace("json_path", "json").replace("Input should be", "expected")
+    )
+    if kind in ("model_type", "dict_type"):
+        section = _section_at(model, path)
+        text = "expected `name: value` settings" + (f", from {', '.join(_names(section))}" if section else "")
+    elif kind.startswith("bool"):
+        text = "expected true or false"
+    elif kind == "too_short":
+        text = "must not be empty"
+    return f"`{name}`: {text}" if name else text
+
+
+def _suggest(model: type[Section], path: Sequence[str]) -> str:
+    section, name = _section_at(model, path[:-1]), path[-1]
+    names = _names(section or model) + (["defaults", "routes"] if section is Settings else [])
+    if section is Settings and name in Route.model_fields:
+        return "it is a route setting, so put it under `defaults` or on a route"
+    if section is Route and name in Settings.model_fields:
+        return "it belongs at the top level"
+    nearest = difflib.get_close_matches(name, names, n=1, cutoff=0.5)
+    return f"did you mean `{nearest[0]}`?" if nearest else f"use one of {', '.join(names)}"
+
+
+def _names(section: type[Section]) -> list[str]:
+    return [field.alias or name for name, field in section.model_fields.items()]
+
+
+def _section_at(model: type[Section] | None, path: Sequence[str]) -> type[Section] | None:
+    for step in path:
+        model = _section_in(model.model_fields[step].annotation) if model and step in model.model_fields else None
+    return model
+
+
+def _section_in(annotation: Any) -> type[Section] | None:
+    if isinstance(annotation, type) and issubclass(annotation, Section):
+        return annotation
+    return next(filter(None, map(_section_in, typing.get_args(annotation))), None)
+
+
+def _masked(value: Any, name: str = "") -> Any:
+    """Plain values with the secrets hidden."""
+    is_secret = name in ("secret", "token", "password", "encryption_keys") or (
+        name == "headers" and isinstance(value, dict)
+    )
+    if is_secret and value:
+        return dict.fromkeys(value, "(hidden)") if name == "headers" else "(hidden)"
+    if isinstance(value, dict):
+        return {inner: _masked(item, inner) for inner, item in value.items()}
+    if isinstance(value, list):
+        return [_masked(item) for item in value]
+    return value.rpartition("@")[2] if name in ("store", "url") and isinstance(value, str) else value

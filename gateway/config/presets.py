@@ -1,0 +1,82 @@
+"""Presets are bundles of ordinary route settings. `idemgw check --print` shows what they expand to."""
+
+from typing import Any, NamedTuple
+
+Raw = dict[str, Any]
+
+
+class _Sender(NamedTuple):
+    id: Raw
+    ttl: str
+    """Outlasts the sender's last retry, manual ones included."""
+    wait: str
+    """Just short of the sender's deadline."""
+    on_store_error: str
+    """Only a sender that retries for days can be refused without losing events."""
+    signs_time: bool = False
+    """The signature covers the id and a time."""
+
+
+_SENDERS = {
+    "stripe": _Sender({"json": "$.id"}, "31d", "8s", "refuse", signs_time=True),
+    "github": _Sender({"header": "X-GitHub-Delivery"}, "8d", "8s", "forward"),
+    "shopify": _Sender({"header": ["X-Shopify-Webhook-Id", "Shopify-Webhook-Id"]}, "3d", "4s", "forward"),
+    "slack": _Sender({"json": "$.event_id"}, "2d", "2500ms", "forward", signs_time=True),
+    "twilio": _Sender({"header": "I-Twilio-Idempotency-Token"}, "1d", "13s", "forward"),
+    "standard": _Sender({"header": "webhook-id"}, "7d", "13s", "refuse", signs_time=True),
+}
+
+
+def _webhook(name: str, has_secret: bool) -> Raw:
+    sender = _SENDERS[name]
+    parts: list[Raw | str] = [sender.id, "fingerprint"]
+    fingerprint: Raw = {"host": False}
+    if name == "stripe":
+        fingerprint |= {"body": "json", "ignore": ["$.pending_webhooks"]}  # a live counter
+    if has_secret and sender.signs_time:
+        # Nothing unsigned may name the record, or a captured delivery could be respelled and run again.
+        fingerprint = {"body": "json", **fingerprint, "query": False, "path": "folded"}
+    if name == "twilio" and not has_secret:
+        parts.append({"header": "X-Twilio-Signature"})  # its answers are instructions: only for the same signature
+    return {
+        "signature": name,
+        "key": {"parts": parts},
+        "fingerprint": fingerprint,
+        "caller": None,
+        "credential": [],
+        "required": False,
+        "ttl": sender.ttl,
+        "wait": sender.wait,
+        "busy_status": 503,
+        "release_on": ["3xx", "4xx", "5xx"],
+        "on_unknown": "retry",
+        "on_store_error": sender.on_store_error,
+        "on_oversize": "refuse" if has_secret else "forward",  # a body too large to read cannot be verified
+        "replay_body": has_secret or name == "twilio",
+        "replay_cookies": False,
+        "max_request": "25MiB",
+        "errors": "json",
+    }
+
+
+def _form(session: object) -> Raw:
+    return {
+        "key": {"parts": [{"cookie": session}, "fingerprint"]},
+        "fingerprint": {},
+        "caller": {"cookie": session},
+        "required": False,
+        "ttl": "10s",
+        "wait": "30s",
+        "on_unknown": "retry",
+        "replay_cookies": True,
+        "errors": "html",
+    }
+
+
+def preset(route: Raw) -> Raw:
+    """The settings that a route's `webhook` or `form` stands for. The schema reports a malformed one."""
+    if (name := str(route.get("webhook")).lower()) in _SENDERS:
+        return _webhook(name, has_secret=bool(route.get("secret")))
+    form = route.get("form")
+    session = form.get("session") if isinstance(form, dict) else form
+    return _form(session) if isinstance(session, str) else {}

@@ -1,0 +1,174 @@
+"""All that the gateway wants from a request body, found in one pure step, so that a large one can be read elsewhere."""
+
+from collections.abc import Iterator
+from hashlib import sha256
+from itertools import islice
+from typing import Any, NamedTuple
+
+import msgspec
+
+from gateway.identity import codings, exact_json, forms
+from gateway.identity.exact_json import Location, NotCanonical
+from gateway.problems import Problem
+
+_LONGEST_NOTE = 256
+_MOST_FIELD_DIGESTS = 200
+
+
+class BodyRules(NamedTuple):
+    parse: str
+    fields: tuple[str, ...]
+    ignore: tuple[str, ...]
+    key_sources: tuple[tuple[str, str], ...]
+    """("json", path) or ("form", name)."""
+    notes: tuple[tuple[str, str], ...]
+    digest_each_field: bool
+    decompressed: int
+    json_depth: int
+    number_length: int
+    parts: int
+    form_fields: int
+
+
+class Body(msgspec.Struct, gc=False):
+    raw_digest: bytes
+    digest: bytes
+    """Of the canonical form, narrowed by the route's rules."""
+    keys: dict[tuple[str, str], list[Any]] | None = None
+    notes: dict[str, str] | None = None
+    field_digests: dict[str, bytes] | None = None
+
+
+class TooMuchWork(Exception):
+    """More bytes would have to be parsed than the caller has time for."""
+
+
+def read_body(rules: BodyRules, content_type: bytes, encoding: bytes, raw: bytes, time_for: int) -> Body:
+    plain = _decoded(rules, raw, encoding, time_for) if encoding else raw
+    kind = _kind(content_type) if rules.parse == "auto" else rules.parse
+    if len(plain) > time_for and (kind != "bytes" or rules.key_sources or len(plain) > 16 * time_for):
+        raise TooMuchWork
+    document: Any = None
+    canonical = b""
+    try:
+        if kind == "json":
+            document, canonical = exact_json.parse(plain, rules.json_depth, rules.number_length)
+        elif kind != "bytes":
+            document = _form(rules, kind, content_type, plain)
+            canonical = exact_json.encode(document)
+    except NotCanonical:
+        kind = "bytes"
+    body = Body(sha256(raw).digest(), b"")
+    if rules.key_sources:
+        body.keys = {
+            source: _key_values(rules, source, kind, document, content_type, plain) for source in rules.key_sources
+        }
+    if kind != "bytes":
+        if rules.notes:
+            body.notes = _notes(rules, kind, document)
+        if rules.fields or rules.ignore:
+            document = _narrow_json(rules, document) if kind == "json" else _narrow_form(rules, document)
+            canonical = exact_json.encode(document) if document or rules.ignore else b""
+        if rules.digest_each_field and canonical:
+            body.field_digests = _field_digests(dict(document) if kind == "json" and rules.fields else document)
+    if canonical:
+        body.digest = kind.encode() + sha256(canonical).digest()
+    else:
+        body.digest = b"bytes" + (body.raw_digest if plain is raw else sha256(plain).digest())
+    return body
+
+
+def _decoded(rules: BodyRules, raw: bytes, encoding: bytes, time_for: int) -> bytes:
+    if len(raw) > time_for:
+        raise TooMuchWork
+    try:
+        plain = codings.decode(raw, encoding, min(time_for, rules.decompressed))
+    except codings.TooLarge:
+        if time_for < rules.decompressed:
+            raise TooMuchWork from None
+        raise Problem("request_too_large", f"The body decompresses to more than {rules.decompressed} bytes.") from None
+    return raw if plain is None else plain
+
+
+def _kind(content_type: bytes) -> str:
+    media_type = content_type.partition(b";")[0].strip().lower()
+    if media_type.endswith((b"/json", b"+json")) or media_type.startswith(b"application/x-amz-json") or not media_type:
+        return "json"
+    if media_type == b"application/x-www-form-urlencoded":
+        return "form"
+    return "multipart" if media_type.startswith(b"multipart/") else "bytes"
+
+
+def _form(rules: BodyRules, kind: str, content_type: bytes, plain: bytes) -> forms.Form:
+    if kind == "form":
+        return forms.parse_urlencoded(plain, rules.form_fields)
+    return forms.parse_multipart(plain, content_type, rules.parts)
+
+
+def _key_values(
+    rules: BodyRules, source: tuple[str, str], kind: str, document: Any, content_type: bytes, plain: bytes
+) -> list[Any]:
+    """A key is found wherever a backend could find it, even in a body that is fingerprinted as bytes."""
+    place, name = source
+    try:
+        if place == "form":
+            if kind not in ("form", "multipart"):
+                kind = _kind(content_type)
+                document = _form(rules, kind, content_type, plain) if kind in ("form", "multipart") else {}
+            values = document.get(name, [])
+            values = values if isinstance(values, list) else [values]
+        else:
+            if kind != "json":
+                document = exact_json.parse(plain, rules.json_depth, rules.number_length)[0]
+            values = list(exact_json.select(document, [name]).values())
+    except NotCanonical:
+        readings = exact_json.lenient_readings(plain) if place == "json" else []
+        values = [value for reading in readings for value in exact_json.compile_path(name).find(reading).values()]
+    return [str(value) if type(value) in (str, int) else None for value in values if value is not None]
+
+
+def _notes(rules: BodyRules, kind: str, document: Any) -> dict[str, str]:
+    notes = {}
+    for name, path in rules.notes:
+        if kind == "json":
+            values = list(exact_json.select(document, [path]).values())
+        else:
+            values = [document[field] for field in sorted(forms.selected_names(document, [path]))]
+        if values:
+            text = exact_json.as_text(values[0] if len(values) == 1 else values)
+            notes[name] = text if len(text) <= _LONGEST_NOTE else text[:_LONGEST_NOTE] + "…"
+    return notes
+
+
+def _narrow_json(rules: BodyRules, document: Any) -> Any:
+    if rules.fields:
+        return sorted(exact_json.select(document, rules.fields).items(), key=lambda item: repr(item[0]))
+    exact_json.remove(document, exact_json.select(document, rules.ignore))
+    return document
+
+
+def _narrow_form(rules: BodyRules, form: forms.Form) -> forms.Form:
+    names = forms.selected_names(form, rules.fields or rules.ignore)
+    return {name: value for name, value in form.items() if (name in names) == bool(rules.fields)}
+
+
+def _field_digests(document: Any) -> dict[str, bytes]:
+    leaves = islice(_leaves(document, (), 3), _MOST_FIELD_DIGESTS)
+    return {_path_text(location): sha256(exact_json.encode(value)).digest() for location, value in leaves}
+
+
+def _leaves(value: Any, location: Location, depth: int) -> Iterator[tuple[Location, Any]]:
+    """In a fixed order, so that two bodies are cut off at the same place."""
+    if isinstance(value, dict) and value and depth:
+        for name in sorted(value, key=str):
+            yield from _leaves(value[name], (*location, *(name if isinstance(name, tuple) else [name])), depth - 1)
+    elif isinstance(value, list) and 0 < len(value) <= 20 and depth:
+        for index, item in enumerate(value):
+            yield from _leaves(item, (*location, index), depth - 1)
+    else:
+        yield location, value
+
+
+def _path_text(location: Location) -> str:
+    steps = (f".{step}" if isinstance(step, str) and step.isidentifier() else f"[{step!r}]" for step in location)
+    return ("$" + "".join(steps))[:100]

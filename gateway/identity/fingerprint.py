@@ -1,0 +1,69 @@
+"""What makes two requests the same."""
+
+import ipaddress
+from collections.abc import Sequence
+from functools import lru_cache
+from hashlib import sha256
+
+from gateway.config.route import Fingerprint
+from gateway.identity import exact_json, forms
+from gateway.identity.body import Body
+from gateway.messages import Request
+from gateway.routes import fold_path, host_name
+
+_HOST = b""
+"""Stands for the host among the covered headers; it is short because every record holds it."""
+
+
+@lru_cache(256)
+def _host(header: bytes) -> bytes:
+    """An address names one replica of the service, and a retry may reach another."""
+    name = host_name(header)
+    try:
+        ipaddress.ip_address(name.strip("[]"))
+    except ValueError:
+        return b"" if name == "localhost" else name.encode("latin-1", "replace")
+    return b""
+
+
+def _covered(request: Request, covers: Sequence[bytes]) -> bytes:
+    # No header value holds a CR or a NUL, so neither an absent header nor a boundary can be forged.
+    fields = request.fields
+    return b"\r".join([fields.get(name, b"\0") if name else _host(fields.get(b"host", b"")) for name in covers])
+
+
+def exact_digest(request: Request, body_digest: bytes, covers: Sequence[bytes]) -> bytes:
+    """Of the request as sent. A record keeps its own `covers`, so this still matches after the rules change."""
+    line = f"{request.method} {request.target}\r".encode("utf-8", "surrogateescape")
+    return sha256(line + _covered(request, covers) + body_digest).digest()[:16]
+
+
+class FingerprintRule:
+    def __init__(self, rule: Fingerprint) -> None:
+        self.covers = tuple(
+            sorted({name.lower().encode() for name in rule.headers} | ({_HOST} if rule.host else set()))
+        )
+        self._query = rule.query
+        self._fold = rule.path == "folded"
+
+    def digest(self, request: Request, path: str, body: Body) -> bytes:
+        line = f"{request.method} {fold_path(path) if self._fold else path}\r".encode()
+        if self._query and "?" in request.target and (query := request.query):
+            line += exact_json.encode(forms.parse_query(query))
+        return sha256(b"\r".join([line, _covered(request, self.covers), body.digest])).digest()[:16]
+
+    def field_digests(self, request: Request, path: str, body: Body, salt: bytes) -> dict[str, bytes]:
+        """A short digest for each thing that counts, to tell later which of them differed."""
+        parts = {"method": request.method.encode(), "path": (fold_path(path) if self._fold else path).encode()}
+        for name in self.covers:
+            parts[f"header {name.decode()}" if name else "host"] = _covered(request, [name])
+        for field, value in sorted(forms.parse_query(request.query if self._query else "").items())[:50]:
+            parts[f"query {field[:100]}"] = exact_json.encode(value)
+        parts |= body.field_digests or {}
+        parts["body"] = body.digest
+        return {name: sha256(salt + value).digest()[:4] for name, value in parts.items()}
+
+
+def differing_fields(first: dict[str, bytes], second: dict[str, bytes]) -> list[str]:
+    names = sorted(name for name in first.keys() | second.keys() if first.get(name) != second.get(name))
+    return [name for name in names if name != "body"] if any(name[0] == "$" for name in names) else names

@@ -1,0 +1,144 @@
+"""URL-encoded and multipart forms as documents: a name has its value, or a list of them if it is repeated."""
+
+import hashlib
+import logging
+import re
+from collections.abc import Iterable, Iterator
+from typing import Any
+from urllib.parse import parse_qsl
+
+from python_multipart import MultipartParser
+from python_multipart.exceptions import FormParserError
+from python_multipart.multipart import parse_options_header
+
+from gateway.identity import exact_json
+from gateway.identity.exact_json import NotCanonical
+from gateway.problems import Problem
+
+Form = dict[str, Any]
+
+logging.getLogger("python_multipart").setLevel(logging.CRITICAL)  # its warnings quote the body
+
+_BRACKETED = re.compile(r"([^\[\]]+)((?:\[[^\[\]]*\]){1,32})")
+_LONGEST_TEXT = 4096  # a longer part is kept as its digest
+
+
+def parse_urlencoded(body: bytes, max_fields: int) -> Form:
+    if body.count(b"&") >= max_fields:
+        raise Problem("request_too_large", f"The form has more than {max_fields} fields.")
+    return parse_query(body.decode("latin-1"))
+
+
+def parse_query(query: str) -> Form:
+    pairs = parse_qsl(query, keep_blank_values=True, encoding="latin-1")
+    return _group((_text(name.encode("latin-1")), _text(value.encode("latin-1"))) for name, value in pairs)
+
+
+def parse_multipart(body: bytes, content_type: bytes, max_parts: int) -> Form:
+    boundary = parse_options_header(content_type)[1].get(b"boundary")
+    if not boundary:
+        raise NotCanonical
+    parts = _Parts(max_parts)
+    try:
+        MultipartParser(boundary, parts.callbacks()).write(body)
+    except FormParserError:
+        raise NotCanonical from None
+    if not parts.ended:
+        raise NotCanonical
+    return _group(parts.found)
+
+
+def selected_names(form: Form, paths: Iterable[str]) -> set[str]:
+    """A path reaches `items[0][sku]` by that very name, or as `$.items[0].sku` would in JSON."""
+    names: set[str] = set()
+    for location in exact_json.select(form, paths):
+        names.update([str(location[0])] if location else form)
+    if any("[" in name for name in form):
+        for node in exact_json.select(_nested(form), paths).values():
+            names.update(_leaves(node))
+    return names
+
+
+def _text(raw: bytes) -> str:
+    """Readable where it is UTF-8, and never the same for different bytes."""
+    try:
+        text = raw.decode()
+        if not text.startswith("\0"):
+            return text
+    except UnicodeDecodeError:
+        pass
+    return "\0" + raw.decode("latin-1")
+
+
+def _group(pairs: Iterable[tuple[str, Any]]) -> Form:
+    grouped: dict[str, list[Any]] = {}
+    for name, value in pairs:
+        grouped.setdefault(name, []).append(value)
+    return {name: values[0] if len(values) == 1 else values for name, values in grouped.items()}
+
+
+def _nested(form: Form) -> dict[str, Any]:
+    """The tree that PHP, Rails and qs build, with each field's flat name as its leaf."""
+    root: dict[str, Any] = {}
+    for name in form:
+        found = _BRACKETED.fullmatch(name)
+        node = root
+        for step in [found[1], *found[2][1:-1].split("][")] if found else [name]:
+            node = node.setdefault(step or "0", {})
+        node[f"[{name}"] = name  # no step has a bracket in it
+    return {name: _with_lists(node) for name, node in root.items()}
+
+
+def _with_lists(node: Any) -> Any:
+    if isinstance(node, str):
+        return node
+    if all(step.isascii() and step.isdecimal() for step in node):
+        return [_with_lists(node[step]) for step in sorted(node, key=lambda step: (len(step), step))]
+    return {step: _with_lists(child) for step, child in node.items()}
+
+
+def _leaves(node: Any) -> Iterator[str]:
+    if isinstance(node, str):
+        yield node
+    else:
+        for child in node.values() if isinstance(node, dict) else node:
+            yield from _leaves(child)
+
+
+class _Parts:
+    def __init__(self, max_parts: int) -> None:
+        self.found: list[tuple[str, Any]] = []
+        self.ended = False
+        self._max_parts = max_parts
+        self._headers: list[tuple[bytearray, bytearray]] = []
+        self._content: list[memoryview] = []
+
+    def callbacks(self) -> Any:
+        return {
+            "on_header_begin": lambda: self._headers.append((bytearray(), bytearray())),
+            "on_header_field": lambda data, start, end: self._headers[-1][0].extend(data[start:end]),
+            "on_header_value": lambda data, start, end: self._headers[-1][1].extend(data[start:end]),
+            "on_part_data": lambda data, start, end: self._content.append(memoryview(data)[start:end]),
+            "on_part_end": self._end_part,
+            "on_end": lambda: setattr(self, "ended", True),
+        }
+
+    def _end_part(self) -> None:
+        if len(self.found) >= self._max_parts:
+            raise Problem("request_too_large", f"The multipart body has more than {self._max_parts} parts.")
+        headers = {bytes(name).lower(): bytes(value).strip() for name, value in self._headers}
+        if len(headers) != len(self._headers):
+            raise NotCanonical
+        disposition = headers.get(b"content-disposition", b"")
+        options = parse_options_header(disposition)[1]
+        content = b"".join(self._content)
+        is_text = set(options) == {b"name"} and b"filename*" not in disposition
+        is_text &= headers.get(b"content-type", b"text/plain").lower().startswith(b"text/plain")
+        is_text &= headers.keys() <= {b"content-disposition", b"content-type", b"content-length"}
+        if is_text and len(content) <= _LONGEST_TEXT:
+            value: Any = _text(content)
+        else:
+            value = {_text(name): _text(text) for name, text in headers.items()}
+            value[":sha256"] = hashlib.sha256(content).hexdigest()
+        self.found.append((_text(options.get(b"name", b"")), value))
+        self._headers, self._content = [], []

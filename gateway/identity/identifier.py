@@ -1,0 +1,123 @@
+"""From a request to its identity, by one route's rules."""
+
+from collections.abc import Awaitable, Callable, Sequence
+from hashlib import sha256
+
+import msgspec
+
+from gateway.config import Config, Route
+from gateway.identity.asking import AskedCaller, Fetch
+from gateway.identity.body import BodyRules, TooMuchWork, read_body
+from gateway.identity.callers import CredentialRule, NamedCaller
+from gateway.identity.fingerprint import FingerprintRule, exact_digest
+from gateway.identity.keys import KeyRule
+from gateway.identity.offload import Offload
+from gateway.identity.signatures import SignatureRule
+from gateway.messages import Request
+
+_PARSED_INLINE = 128 * 1024  # a few milliseconds of the event loop
+
+
+class Identity(msgspec.Struct, gc=False):
+    id: bytes
+    key: str
+    caller: str
+    """Empty unless it is a name that may be shown."""
+    credential: bytes
+    verified: bool
+    fingerprint: bytes
+    exact: bytes
+    covers: tuple[bytes, ...]
+    request: Request
+    body_digest: bytes
+    notes: dict[str, str] | None = None
+    field_digests: dict[str, bytes] | None = None
+    alias: bytes = b""
+    """For a composite key, the id under which its readable part finds the record."""
+
+    def exact_under(self, covers: Sequence[bytes]) -> bytes:
+        return exact_digest(self.request, self.body_digest, covers)
+
+
+def record_id(namespace: str, scope: str, caller: bytes, key: str, *, composite: bool = False) -> bytes:
+    """Composite keys have a space of their own, so that no client can choose one and block a webhook."""
+    space = f"{namespace}\n{scope}\n{'parts' if composite else 'key'}\n{key}\n"
+    return sha256(space.encode() + caller).digest()[:16]
+
+
+class Identifier:
+    def __init__(self, route: Route, config: Config, fetch: Fetch, offload: Offload) -> None:
+        self.key = KeyRule(route.key)
+        self.credential = CredentialRule(route, self.key.headers)
+        self._fingerprint = FingerprintRule(route.fingerprint)
+        self._signature = SignatureRule(route) if route.signature else None
+        self._verifies = bool(route.secret)
+        self._offload = offload
+        self._max_request = route.max_request
+        self._namespace = config.namespace
+        rule = route.caller
+        self._scope = rule.scope if rule else ""
+        self._verified = bool(rule and rule.verified)
+        self._readable = bool(rule and rule.readable)
+        self._caller: Callable[[Request], Awaitable[bytes]] | None = None
+        if rule and rule.jwt:
+            from gateway.identity.tokens import verifier  # PyJWT is slow to import
+
+            self._caller = verifier(rule.jwt)
+        elif rule:
+            self._caller = (
+                AskedCaller(rule, self.credential, fetch) if rule.ask else NamedCaller(rule, config.trusted_proxies)
+            )
+        limits, narrowing = config.limits, route.fingerprint
+        self.body_rules = BodyRules(
+            narrowing.body,
+            narrowing.fields,
+            narrowing.ignore,
+            self.key.in_body,
+            tuple(route.note_names.items()),
+            route.mode == "shadow",
+            limits.decompressed,
+            limits.json_depth,
+            limits.number_length,
+            limits.parts,
+            limits.form_fields,
+        )
+
+    async def identify(self, request: Request, path: str, read: Callable[[int], Awaitable[bytes]]) -> Identity:
+        """Raises Problem. `read` gives the body, up to a size; it is called only once the headers have passed."""
+        if self._signature:
+            self._signature.header(request)
+            if self._verifies:  # first, since a request without a key is forwarded
+                request.body = await read(self._max_request)
+                self._signature.verify(request)
+        key = self.key.before_body(request)
+        caller = await self._caller(request) if self._caller else b""
+        raw = request.body = await read(self._max_request)
+        content_type, encoding = request.fields.get(b"content-type", b""), request.fields.get(b"content-encoding", b"")
+        try:
+            body = read_body(self.body_rules, content_type, encoding, raw, _PARSED_INLINE)
+        except TooMuchWork:
+            body = await self._offload.read_body(self.body_rules, content_type, encoding, raw)
+        fingerprint, label = self._fingerprint.digest(request, path, body), ""
+        if not key:
+            key, label = self.key.after_body(request, body, fingerprint)
+        id = record_id(self._namespace, self._scope, caller, key, composite=self.key.is_composite)
+        covers = self._fingerprint.covers
+        identity = Identity(
+            id,
+            key,
+            caller.decode("utf-8", "replace")[:255] if self._readable else "",
+            sha256(id + self.credential.material(request)).digest()[:16],
+            self._verified,
+            fingerprint,
+            exact_digest(request, body.raw_digest, covers),
+            covers,
+            request,
+            body.raw_digest,
+            body.notes,
+        )
+        if label:
+            identity.alias = record_id(self._namespace, self._scope, caller, label, composite=True)
+        if self.body_rules.digest_each_field:
+            identity.field_digests = self._fingerprint.field_digests(request, path, body, id)
+        return identity

@@ -1,0 +1,139 @@
+"""Webhook signatures, checked over the bytes as they came."""
+
+import base64
+import hashlib
+import hmac
+import time
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+from urllib.parse import parse_qsl, urlsplit
+
+from gateway.config import Route
+from gateway.config.checks import standard_secret
+from gateway.identity.callers import Absent
+from gateway.messages import REPEAT, Request
+from gateway.problems import Problem
+
+_MOST_TWILIO_FIELDS = 1000
+
+
+class _Signed(NamedTuple):
+    signatures: list[bytes]
+    messages: list[tuple[bytes, ...]]
+    """What may have been signed, each in pieces."""
+    timestamp: bytes | None = None
+
+
+class _Scheme(NamedTuple):
+    headers: tuple[bytes, ...]
+    read: Callable[[bytes, Request, Route], _Signed]
+    encode: Callable[[bytes], bytes]
+    digest: str = "sha256"
+
+
+def _hex(digest: bytes) -> bytes:
+    return digest.hex().encode()
+
+
+def _after(prefix: bytes, items: list[bytes]) -> list[bytes]:
+    return [item.strip().removeprefix(prefix) for item in items if item.strip().startswith(prefix)]
+
+
+def _stripe(value: bytes, request: Request, route: Route) -> _Signed:
+    timestamp = b",".join(_after(b"t=", value.split(b",")))
+    return _Signed(_after(b"v1=", value.split(b",")), [(timestamp, b".", request.body)], timestamp)
+
+
+def _github(value: bytes, request: Request, route: Route) -> _Signed:
+    return _Signed(_after(b"sha256=", [value]), [(request.body,)])
+
+
+def _shopify(value: bytes, request: Request, route: Route) -> _Signed:
+    return _Signed([value], [(request.body,)])
+
+
+def _slack(value: bytes, request: Request, route: Route) -> _Signed:
+    timestamp = request.fields.get(b"x-slack-request-timestamp", b"")
+    return _Signed(_after(b"v0=", [value]), [(b"v0:", timestamp, b":", request.body)], timestamp)
+
+
+def _standard(value: bytes, request: Request, route: Route) -> _Signed:
+    name, timestamp = (request.fields.get(header, b"") for header in (b"webhook-id", b"webhook-timestamp"))
+    # With a dot in the id, one signed text could be split into another id, time and body.
+    signatures = [] if b"." in name or not name else _after(b"v1,", value.split())
+    return _Signed(signatures, [(name, b".", timestamp, b".", request.body)], timestamp)
+
+
+def _twilio(value: bytes, request: Request, route: Route) -> _Signed:
+    """Twilio signs the public URL and then the form's fields, or else a URL that carries the body's hash."""
+    fields: list[tuple[str, str]] = []
+    if body_hash := dict(parse_qsl(request.query)).get("bodySHA256"):
+        if body_hash != hashlib.sha256(request.body).hexdigest():
+            return _Signed([], [])
+    elif request.body:
+        is_form = request.fields.get(b"content-type", b"").lower().startswith(b"application/x-www-form-urlencoded")
+        if not is_form or request.body.count(b"&") >= _MOST_TWILIO_FIELDS:
+            return _Signed([], [])
+        fields = parse_qsl(request.body.decode("latin-1"), keep_blank_values=True, encoding="latin-1")
+    text = "".join(name + field for name, field in sorted(set(fields))).encode("latin-1")
+    return _Signed([value], [(url.encode("latin-1", "replace"), text) for url in _public_urls(request, route)])
+
+
+def _public_urls(request: Request, route: Route) -> Iterator[str]:
+    """With and without the port: Twilio is not consistent about it."""
+
+    def first(header: bytes, otherwise: bytes) -> str:
+        return request.fields.get(header, otherwise).replace(REPEAT, b",").split(b",")[0].strip().decode("latin-1")
+
+    if route.public_url:
+        scheme, host, prefix = urlsplit(route.public_url.rstrip("/"))[:3]
+    else:
+        scheme, prefix = first(b"x-forwarded-proto", request.scheme), ""
+        host = first(b"x-forwarded-host", request.fields.get(b"host", b""))
+    name, _, port = host.rpartition(":")
+    other = name if name and port.isdecimal() else f"{host}:{443 if scheme == 'https' else 80}"
+    for authority in (host, other):
+        yield f"{scheme}://{authority}{prefix}{request.target}"
+
+
+_SCHEMES = {
+    "stripe": _Scheme((b"stripe-signature",), _stripe, _hex),
+    "github": _Scheme((b"x-hub-signature-256",), _github, _hex),
+    "shopify": _Scheme((b"x-shopify-hmac-sha256", b"shopify-hmac-sha256"), _shopify, base64.b64encode),
+    "slack": _Scheme((b"x-slack-signature",), _slack, _hex),
+    "twilio": _Scheme((b"x-twilio-signature",), _twilio, base64.b64encode, "sha1"),
+    "standard": _Scheme((b"webhook-signature",), _standard, base64.b64encode),
+}
+
+
+class SignatureRule:
+    def __init__(self, route: Route) -> None:
+        assert route.signature
+        self._route = route
+        self._scheme = _SCHEMES[route.signature]
+        to_key = standard_secret if route.signature == "standard" else str.encode
+        self.secrets = [to_key(secret.get_secret_value()) for secret in route.secret]
+
+    def header(self, request: Request) -> bytes:
+        for name in self._scheme.headers:
+            if value := request.fields.get(name):
+                return value
+        # Some receivers answer 200 to an unsigned delivery; recorded, it would block the real one.
+        refusal = Problem if self.secrets else Absent
+        raise refusal("signature_invalid", f"The {self._scheme.headers[0].decode()} header is missing.")
+
+    def verify(self, request: Request) -> None:
+        signed = self._scheme.read(self.header(request), request, self._route)
+        expected = [self._sign(secret, message) for secret in self.secrets for message in signed.messages]
+        if not any(hmac.compare_digest(ours, theirs) for ours in expected for theirs in signed.signatures):
+            raise Problem("signature_invalid", "The signature does not match the request.")
+        if signed.timestamp is not None:
+            is_number = signed.timestamp.isdigit() and len(signed.timestamp) < 20
+            if not is_number or abs(time.time() - int(signed.timestamp)) > self._route.tolerance:
+                raise Problem("signature_invalid", "The signature's timestamp is too far from now.")
+
+    def _sign(self, secret: bytes, message: tuple[bytes, ...]) -> bytes:
+        mac = hmac.new(secret, digestmod=self._scheme.digest)
+        for piece in message:
+            mac.update(piece)
+        return self._scheme.encode(mac.digest())

@@ -1,0 +1,209 @@
+"""The life of a record: claimed, concluded by its holder, or changed by an operator."""
+
+import asyncio
+import contextlib
+import time
+from collections.abc import Callable
+from os import urandom
+
+import msgspec
+from msgspec.structs import replace
+
+from gateway.identity import Identity
+from gateway.ledger.shelf import Found, Shelf
+from gateway.ledger.waiting import Waiting
+from gateway.records import Record, State, states
+from gateway.records.codec import Unreadable, stamp
+from gateway.records.states import Event, Outcome, Refused, Verdict
+from gateway.store import StoreError
+from gateway.store.contract import ABSENT, VERSION_SIZE
+from gateway.telemetry import log, metrics
+
+_NOTHING = Found(None, ABSENT, 0)
+_MOST_CONFLICTS = 200
+_FIRST_PAUSE, _LONGEST_PAUSE = 0.05, 1.0
+
+
+class Claim(msgspec.Struct, gc=False):
+    """The right to send a request, until `deadline` on the monotonic clock."""
+
+    id: bytes
+    record: Record
+    last: Found
+    """The holder's latest knowledge of what is stored."""
+    deadline: float
+    waited: float = 0
+
+
+class Standing(msgspec.Struct, gc=False):
+    """Why a request may not run."""
+
+    verdict: Verdict
+    record: Record
+    now: int
+    waited: float = 0
+
+
+class NotClaiming(Exception):
+    """The request would have run, but the gateway is taking on no more."""
+
+
+class Ledger:
+    def __init__(self, shelf: Shelf, most_waiters: int = 0) -> None:
+        self.shelf = shelf
+        self.waiting = Waiting(shelf)
+        self.most_waiters = most_waiters
+        self.draining = False
+        self.pending_writes: set[asyncio.Task[None]] = set()
+
+    async def claim(
+        self, identity: Identity, claim: Record, wait: float, *, already_sent: bool = False
+    ) -> Claim | Standing:
+        """Writes first, and reads only by being refused. Raises StoreError, Unreadable or NotClaiming."""
+        id, found, wanted, waited = identity.id, _NOTHING, claim, 0.0
+        for _ in range(_MOST_CONFLICTS):
+            if self.draining and not already_sent:
+                if found is not _NOTHING:
+                    raise NotClaiming
+                found = await self.shelf.read(id)
+            else:
+                # Taken before the store stamps the claim, so the holder's deadline always comes before the lease's end.
+                deadline = time.monotonic() + claim.timeout / 1000
+                version = urandom(VERSION_SIZE)
+                try:
+                    seen = await self.shelf.swap(id, found, version, wanted, claim=True)
+                except StoreError as error:
+                    metrics.STORE_ERRORS.labels("claim").inc()
+                    if error.maybe_written and not already_sent:
+                        phantom = Claim(id, wanted, Found(wanted, version, found.now), 0)
+                        self._keep_trying(
+                            phantom, Outcome(Event.NOT_SENT, cause="claim_unconfirmed"), urandom(VERSION_SIZE)
+                        )
+                    raise
+                if seen.swapped:
+                    stamp(wanted, seen.now)
+                    return Claim(id, wanted, Found(wanted, version, seen.now), deadline, waited)
+                found = self.shelf.found(id, seen)
+            verdict = states.judge(found.record, found.now, identity)
+            while verdict is Verdict.WAIT and waited < wait and self.waiting.count < self.most_waiters:
+                started = time.monotonic()
+                changed = await self.waiting.change(id, found.version, wait - waited)
+                waited += time.monotonic() - started
+                if not changed:
+                    break
+                found, verdict = changed, states.judge(changed.record, changed.now, identity)
+            if found.record and verdict is not Verdict.RUN:
+                if verdict is Verdict.UNKNOWN and (counted := states.count_retry(found.record)):
+                    with contextlib.suppress(StoreError):  # one try: the count is only a hint for the operator
+                        await self.shelf.swap(id, found, urandom(VERSION_SIZE), counted)
+                return Standing(verdict, found.record, found.now, waited)
+            wanted = states.reclaim(found.record, claim) if found.record else claim
+        raise StoreError("the record keeps changing")
+
+    async def conclude(self, claim: Claim, outcome: Outcome) -> None:
+        """Never raises. If the store is down, the write goes on in the background until it lands."""
+        version = urandom(VERSION_SIZE)
+        try:
+            await self._write_outcome(claim, outcome, version)
+        except (StoreError, Unreadable) as error:
+            metrics.OUTCOME_FAILURES.inc()
+            metrics.STORE_ERRORS.labels("outcome").inc()
+            log.event(
+                "outcome_not_written",
+                "error",
+                **_naming(claim.id, claim.record),
+                status=outcome.status,
+                cause=str(error),
+            )
+            self._keep_trying(claim, outcome, version)
+
+    async def change(self, id: bytes, decide: Callable[[Record | None, int], Record | None]) -> Found:
+        """Compare-and-set for everybody but the holder. `decide` gets the record and the time, maybe more than once.
+
+        It returns the new record, returns None to leave things as they are, or raises. New audit entries are logged.
+        """
+        found = await self.shelf.read(id)
+        for _ in range(_MOST_CONFLICTS):
+            if (record := decide(found.record, found.now)) is None:
+                return found
+            seen = await self.shelf.swap(id, found, urandom(VERSION_SIZE), record)
+            if seen.swapped:
+                stamp(record, seen.now)
+                self.waiting.nudge(id, found.version)
+                before = found.record.history if found.record else ()
+                if record.history and (not before or record.history[-1] is not before[-1]):
+                    entry = record.history[-1]
+                    metrics.RECORD_ACTIONS.labels(entry.action).inc()
+                    log.event(
+                        "audit",
+                        **_naming(id, record),
+                        state=record.state.label,
+                        action=entry.action,
+                        who=entry.who,
+                        why=entry.why,
+                    )
+                return Found(record, seen.version, seen.now)
+            found = self.shelf.found(id, seen)
+        raise Refused("conflict", "the record keeps changing; try again")
+
+    async def point_alias(self, alias: bytes, claim: Claim) -> bool:
+        """Lets a delivery's id find its latest record. True if it led to another one before."""
+        pointer = replace(claim.record, state=State.RELEASED, changed_at=0, detail=None, notes=None, history=())
+        pointer.field_digests, pointer.alias_of = None, claim.id
+        with contextlib.suppress(StoreError, Unreadable):  # nothing depends on it
+            seen = await self.shelf.swap(alias, _NOTHING, urandom(VERSION_SIZE), pointer)
+            if not seen.swapped:
+                found = self.shelf.found(alias, seen)
+                if found.record and found.record.alias_of:
+                    await self.shelf.swap(alias, found, urandom(VERSION_SIZE), pointer)
+                    return found.record.alias_of != claim.id
+        return False
+
+    async def _write_outcome(self, claim: Claim, outcome: Outcome, version: bytes) -> None:
+        """A retry passes the same `version`, so that a write whose reply was lost is recognised."""
+        id, found = claim.id, claim.last
+        for _ in range(_MOST_CONFLICTS):
+            record = states.conclude(found.record, claim.record, outcome, found.now)
+            if record is None:
+                break
+            data = self.shelf.codec.encode(id, record)
+            seen = await self.shelf.swap(id, found, version, record, data)
+            if seen.swapped:
+                stamp(record, seen.now)
+                if self.waiting.watches:
+                    self.waiting.nudge(id, found.version)
+                claim.last = Found(record, version, seen.now)
+                if outcome.answer:
+                    metrics.STORED.observe(len(data))
+                break
+            found = self.shelf.found(id, seen)
+        else:
+            raise StoreError("the record keeps changing")
+        if found.record is not claim.record and states.contradicts(found.record, claim.record, outcome):
+            metrics.AFTER_RELEASE.inc()
+            text = "the backend answered an attempt that had been written off; look for a second effect"
+            log.event(
+                "answer_after_release",
+                "error",
+                **_naming(id, claim.record),
+                status=outcome.status,
+                kept=bool(record),
+                message=text,
+            )
+
+    def _keep_trying(self, claim: Claim, outcome: Outcome, version: bytes) -> None:
+        async def until_written() -> None:
+            pause = _FIRST_PAUSE
+            while True:
+                await asyncio.sleep(pause)
+                pause = min(pause * 2, _LONGEST_PAUSE)
+                with contextlib.suppress(StoreError, Unreadable):
+                    return await self._write_outcome(claim, outcome, version)
+
+        task = asyncio.create_task(until_written(), name=claim.id.hex())
+        self.pending_writes.add(task)
+        task.add_done_callback(self.pending_writes.discard)
+
+
+def _naming(id: bytes, record: Record) -> dict[str, str]:
+    return {"record": id.hex(), "route": record.route, "key": record.key}

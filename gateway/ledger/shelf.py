@@ -1,0 +1,49 @@
+"""A store seen as records."""
+
+from collections.abc import Awaitable
+
+import msgspec
+
+from gateway.config import schema
+from gateway.records import Record, states
+from gateway.records.codec import Codec
+from gateway.store import Seen, Store
+
+
+class Found(msgspec.Struct, gc=False):
+    """A record as it stands at `now` on the store's clock."""
+
+    record: Record | None
+    version: bytes
+    now: int
+
+
+class Shelf:
+    """Raises StoreError, and Unreadable for a record that is there but cannot be decoded."""
+
+    def __init__(self, store: Store, settings: schema.Store) -> None:
+        self.store = store
+        self.use_keys(settings)
+
+    def use_keys(self, settings: schema.Store) -> None:
+        keys = [key.get_secret_value() for key in settings.encryption_keys]
+        self.codec = Codec(keys, require_encryption=settings.require_encryption)
+
+    async def read(self, id: bytes) -> Found:
+        return self.found(id, await self.store.read(id))
+
+    def found(self, id: bytes, seen: Seen) -> Found:
+        if seen.data is None:
+            return Found(None, seen.version, seen.now)
+        return Found(
+            states.current(self.codec.decode(id, seen.data, seen.written_at), seen.now), seen.version, seen.now
+        )
+
+    def swap(
+        self, id: bytes, before: Found, version: bytes, record: Record, data: bytes = b"", *, claim: bool = False
+    ) -> Awaitable[Seen]:
+        """`data` is the record's encoding, if the caller already has it."""
+        indexed, milliseconds = states.retention(record, before.now)
+        return self.store.swap(
+            id, before.version, version, data or self.codec.encode(id, record), indexed, milliseconds, claim
+        )

@@ -1,0 +1,93 @@
+"""Requests and answers as plain values. Header bytes are never decoded, so they leave as they came."""
+
+import re
+from collections.abc import Callable, Sequence
+from http import HTTPStatus
+
+import msgspec
+
+Header = tuple[bytes, bytes]
+
+# RFC 9110 section 7.6.1, plus Expect and Trailer, which the gateway deals with itself.
+HOP_BY_HOP = frozenset(
+    b"connection keep-alive proxy-connection te trailer transfer-encoding upgrade expect "
+    b"proxy-authenticate proxy-authorization".split()
+)
+# A client's own record id would defeat a backend's unique constraint. CGI-style servers read `_` as `-`.
+_NOT_FORWARDED = HOP_BY_HOP | {b"idempotency-record", b"idempotency_record"}
+REPEAT = b"\n"
+"""Joins the values of a repeated header in `Request.fields`; it cannot occur inside one."""
+
+REASONS = {status.value: status.phrase.encode() for status in HTTPStatus}
+
+
+class Request(msgspec.Struct, gc=False):
+    method: str
+    target: str
+    """Path and query, as sent."""
+    path: str
+    headers: Sequence[Header]
+    """The end-to-end headers, in their order and spelling."""
+    fields: dict[bytes, bytes]
+    """The same headers by lower-case name."""
+    peer: str = ""
+    scheme: bytes = b"http"
+    body: bytes = b""
+
+    @property
+    def query(self) -> str:
+        return self.target.partition("#")[0].partition("?")[2]
+
+
+class Answer(msgspec.Struct, array_like=True, gc=False):
+    """A response. Records embed it, so the order of its fields is part of the record format."""
+
+    status: int
+    head: bytes
+    """End-to-end header lines, each ending in CRLF, without Content-Length."""
+    body: bytes = b""
+    reason: bytes = b""
+    """The reason phrase, if it is not the usual one."""
+
+
+def make_request(method: str, target: str, headers: Sequence[Header], peer: str, scheme: bytes) -> Request:
+    """Hop-by-hop headers go here, before anything reads them: the gateway must see what the backend will."""
+    fields = {name.lower(): value for name, value in headers}
+    if len(fields) != len(headers):
+        fields = {}
+        for name, value in headers:
+            name = name.lower()
+            fields[name] = fields[name] + REPEAT + value if name in fields else value
+    if not _NOT_FORWARDED.isdisjoint(fields):
+        dropped = _NOT_FORWARDED | (tokens(fields.get(b"connection", b"")) - {b"host", b"content-length"})
+        headers = [header for header in headers if header[0].lower() not in dropped]
+        for name in dropped.intersection(fields):
+            del fields[name]
+    path = target.partition("?")[0] if "#" not in target else re.split("[?#]", target, maxsplit=1)[0]
+    return Request(method, target, path, headers, fields, peer, scheme)
+
+
+def tokens(value: bytes) -> set[bytes]:
+    """The lower-case members of a comma-separated header."""
+    return {token.strip() for token in value.lower().replace(REPEAT, b",").split(b",")}
+
+
+def cookies(request: Request) -> list[Header]:
+    # http.cookies drops every cookie after one that it dislikes, which would merge callers.
+    pairs = request.fields.get(b"cookie", b"").replace(REPEAT, b";").split(b";")
+    return [(name.strip(), value.strip()) for name, _, value in (pair.partition(b"=") for pair in pairs) if name]
+
+
+def cookie(request: Request, name: bytes) -> bytes:
+    return REPEAT.join([value for found, value in cookies(request) if found == name])
+
+
+def header_value(head: bytes, name: bytes) -> bytes | None:
+    found = re.findall(rb"(?im)^%b: ([^\r]*)" % name, head)
+    return b", ".join(found) if found else None
+
+
+def header_remover(*names: bytes) -> Callable[[bytes], bytes]:
+    """A function that takes the named headers out of a head."""
+    pattern = re.compile(rb"(?i)\n(?:%b):[^\n]*" % b"|".join(names))
+    return lambda head: pattern.sub(b"", b"\n" + head)[1:]

@@ -1,0 +1,1 @@
+"""Traffic. A request flows one way: listen, match, identify, claim, send, record, reply, report."""

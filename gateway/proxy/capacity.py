@@ -1,0 +1,62 @@
+"""What one worker has taken on. Admission is decided before the claim, so nothing queues while a lease runs."""
+
+import asyncio
+from collections.abc import Coroutine
+from typing import Any
+
+from gateway.config.schema import Limits
+from gateway.telemetry import log
+
+_SMALL = 64 << 10
+
+
+class Holder:
+    """Something that keeps bodies in memory."""
+
+    held = 0
+
+
+class Capacity:
+    def __init__(self, limits: Limits) -> None:
+        self.limits = limits
+        self.guarded = self.passed = self.buffered = 0
+        self.draining = False
+        self.late_calls: set[asyncio.Task[None]] = set()
+        self.observers: set[asyncio.Task[None]] = set()
+        self._overdrawn: Holder | None = None
+
+    def has_room(self, holder: Holder, size: int) -> bool:
+        """Large bodies leave the last eighth to small ones."""
+        most = self.limits.buffered
+        if holder.held + size > _SMALL:
+            most -= most // 8
+        return self.buffered + size <= most or self.buffered == holder.held
+
+    def hold(self, holder: Holder, size: int, *, overdraw: bool = False) -> bool:
+        """An answer comes after the effect and cannot be refused, so one holder at a time may `overdraw`."""
+        if not self.has_room(holder, size):
+            if not overdraw or self._overdrawn not in (None, holder):
+                return False
+            self._overdrawn = holder
+        holder.held += size
+        self.buffered += size
+        return True
+
+    def release(self, holder: Holder) -> None:
+        self.buffered -= holder.held
+        holder.held = 0
+        if self._overdrawn is holder:
+            self._overdrawn = None
+
+
+def run_detached(work: Coroutine[Any, Any, None], tasks: set[asyncio.Task[None]]) -> None:
+    """Work that outlives its request; a drain waits for `tasks`."""
+
+    def done(task: asyncio.Task[None]) -> None:
+        tasks.discard(task)
+        if not task.cancelled() and (error := task.exception()):
+            log.failure("background", error)
+
+    task = asyncio.create_task(work)
+    tasks.add(task)
+    task.add_done_callback(done)

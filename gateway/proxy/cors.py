@@ -1,0 +1,36 @@
+"""CORS on guarded routes, so that scripts can send the key and read the replay marker and the gateway's errors."""
+
+import re
+
+from gateway.config.route import Cors
+from gateway.messages import Answer, Request, header_remover
+
+_EXPOSED = b"Idempotent-Replayed, Idempotency-Key, Retry-After, X-Should-Retry, Stripe-Should-Retry"
+# A stored answer may carry what the backend said to another origin.
+_without_permission = header_remover(b"access-control-allow-origin", b"access-control-allow-credentials")
+
+
+class CorsRule:
+    def __init__(self, rule: Cors) -> None:
+        self._origins = {origin.lower().rstrip("/").encode() for origin in rule.origins}
+        self._credentials = b"Access-Control-Allow-Credentials: true\r\n" if rule.credentials else b""
+
+    def permission(self, request: Request) -> bytes:
+        """Nothing for an origin that is not listed: that is left to the backend."""
+        origin = request.fields.get(b"origin", b"")
+        if origin != b"*" and origin.lower() in self._origins:
+            return b"Access-Control-Allow-Origin: %b\r\n%bVary: Origin\r\n" % (origin, self._credentials)
+        return b"Access-Control-Allow-Origin: *\r\nVary: Origin\r\n" if origin and b"*" in self._origins else b""
+
+
+def preflight(request: Request, permission: bytes) -> Answer:
+    head = permission + b"Access-Control-Max-Age: 600\r\nVary: Access-Control-Request-Headers\r\n"
+    for asked, allowed in ((b"method", b"Methods"), (b"headers", b"Headers")):
+        value = request.fields.get(b"access-control-request-" + asked, b"")
+        if re.fullmatch(rb"[ -~]+", value):
+            head += b"Access-Control-Allow-%b: %b\r\n" % (allowed, value)
+    return Answer(204, head)
+
+
+def permitted(permission: bytes, head: bytes) -> bytes:
+    return _without_permission(head) + permission + b"Access-Control-Expose-Headers: %b\r\n" % _EXPOSED

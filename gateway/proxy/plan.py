@@ -1,0 +1,105 @@
+"""A route, made ready for traffic."""
+
+import socket
+from collections.abc import Sequence
+from os import urandom
+from urllib.parse import quote
+
+from gateway.config import Config, Route
+from gateway.identity import Identifier, Identity
+from gateway.identity.offload import Offload
+from gateway.messages import Answer, Header, header_remover
+from gateway.problems import Problem
+from gateway.proxy.cors import CorsRule
+from gateway.records import Detail, Record, State
+from gateway.records.states import Event, Outcome
+from gateway.routes import Match
+from gateway.telemetry.report import Reporter, SpanExporter, parse_traceparent
+from gateway.upstream import Lost, NotSent, Upstream
+
+_GATEWAY = socket.gethostname()
+_ASK_SECONDS = 5
+_LONGEST_PATH = 256
+
+# A replay says when it was sent and that it is one, whatever the backend said.
+_without_date = header_remover(b"date", b"idempotent-replayed")
+_without_date_or_cookies = header_remover(b"date", b"idempotent-replayed", b"set-cookie2?")
+
+
+class Plan:
+    def __init__(
+        self, route: Route, config: Config, upstream: Upstream, offload: Offload, export_span: SpanExporter | None
+    ) -> None:
+        self.route = route
+        self.label = route.label
+        self.mode = route.mode
+        self.upstream = upstream
+        self.identifier = Identifier(route, config, self._ask, offload)
+        self.reporter = Reporter(
+            self.label, enforced=self.mode == "enforce", logs=config.log.requests, export_span=export_span
+        )
+        self.cors = CorsRule(route.cors) if route.cors else None
+        self.logs_claims = config.log.claims
+        self._times = [int(seconds * 1000) for seconds in (route.timeout, route.late, route.ttl)]
+        self._holds = route.on_unknown == "hold"
+        self._storable = _without_date if route.replay_cookies else _without_date_or_cookies
+
+    def claim_for(self, identity: Identity, match: Match["Plan"]) -> Record:
+        request = identity.request
+        fields = request.fields
+        detail = Detail(_GATEWAY)
+        if b"x-request-id" in fields:
+            detail.request_id = fields[b"x-request-id"][:128].decode("latin-1")
+        if self.route.reconcile:
+            detail.host = fields.get(b"host", b"")[:255].decode("latin-1")
+            # Percent-encoded, as a path can hold bytes that are not text.
+            detail.parameters = {
+                name: quote(value, errors="surrogateescape") for name, value in match.parameters.items()
+            }
+        timeout, late, ttl = self._times
+        return Record(
+            State.IN_PROGRESS,
+            urandom(8),
+            identity.key,
+            self.label,
+            request.method,
+            match.path[:_LONGEST_PATH],
+            identity.caller,
+            identity.credential,
+            identity.verified,
+            identity.fingerprint,
+            identity.exact,
+            identity.covers,
+            timeout,
+            late,
+            ttl,
+            self._holds,
+            trace=parse_traceparent(fields[b"traceparent"]) if b"traceparent" in fields else b"",
+            detail=detail,
+            notes=identity.notes,
+            field_digests=identity.field_digests,
+        )
+
+    def outcome_of(self, answer: Answer, whole: bool) -> Outcome:
+        route, status = self.route, answer.status
+        if status in route.release_on:
+            return Outcome(Event.DECLINED, status, None, f"status_{status}")
+        if status in route.unknown_on:
+            return Outcome(Event.LOST, status, None, f"status_{status}", True)
+        stored: Answer | None = None
+        if not route.replay_body:
+            stored = Answer(status, b"")
+        elif whole and len(answer.body) <= route.max_response:
+            stored = Answer(status, self._storable(answer.head), answer.body, answer.reason)
+        return (
+            Outcome(Event.SUCCESS, status, stored)
+            if status < 400
+            else Outcome(Event.ERROR, status, stored, f"status_{status}")
+        )
+
+    async def _ask(self, target: str, headers: Sequence[Header], peer: str, scheme: bytes) -> Answer:
+        try:
+            return await self.upstream.get(target, headers, _ASK_SECONDS, peer, scheme)
+        except (NotSent, Lost) as error:
+            cause = f"GET {target}: {error}"
+            raise Problem("upstream_unavailable", "The backend could not say who the caller is.", cause=cause) from None

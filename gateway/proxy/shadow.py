@@ -1,0 +1,133 @@
+"""Shadow mode: the request passes straight through, while an observer beside it keeps the records that enforce would.
+
+They are ordinary records, so a retry that crosses the switch to enforce is replayed, not run again.
+"""
+
+import asyncio
+import contextlib
+import time
+
+from gateway.identity import Identity
+from gateway.identity.fingerprint import differing_fields
+from gateway.ledger import Claim, Ledger
+from gateway.messages import Answer, Request
+from gateway.problems import Problem
+from gateway.proxy.capacity import Capacity, Holder, run_detached
+from gateway.proxy.guarded import is_forwarded, note_delivery
+from gateway.proxy.listener import Client
+from gateway.proxy.passthrough import Passthrough
+from gateway.proxy.plan import Plan
+from gateway.records import Record, states
+from gateway.records.codec import Unreadable
+from gateway.records.states import Event, Outcome, Refused, Verdict
+from gateway.routes import Match
+from gateway.store import StoreError
+from gateway.telemetry import metrics
+from gateway.telemetry.report import Report, milliseconds_since
+from gateway.upstream import Exchange, Lost, NotSent
+
+
+class _Copy(Holder):
+    """The answer as it passes, for as long as it could be stored."""
+
+    def __init__(self, plan: Plan, capacity: Capacity) -> None:
+        self.outcome: asyncio.Future[Outcome] = asyncio.get_running_loop().create_future()
+        self.forwarded = asyncio.Event()
+        self._plan = plan
+        self._capacity = capacity
+        self._pieces: list[bytes] = []
+        self._size = 0
+
+    def tap(self, exchange: Exchange, data: bytes) -> None:
+        if self.outcome.done():
+            return
+        self._pieces.append(data)
+        self._size += len(data)
+        fits = self._size <= self._plan.route.max_response and self._capacity.hold(self, len(data))
+        if exchange.complete or not fits:
+            answer = Answer(exchange.status, exchange.head, b"".join(self._pieces), exchange.reason)
+            self.outcome.set_result(self._plan.outcome_of(answer, exchange.complete))
+            self._pieces = []
+
+    def end(self, cause: BaseException | None) -> None:
+        if not self.outcome.done():
+            event = Event.NOT_SENT if isinstance(cause, NotSent) else Event.LOST
+            self.outcome.set_result(
+                Outcome(event, cause=cause.cause if isinstance(cause, NotSent | Lost) else "abandoned")
+            )
+        self.forwarded.set()
+
+
+class Shadow:
+    def __init__(self, ledger: Ledger, capacity: Capacity, passthrough: Passthrough) -> None:
+        self._ledger = ledger
+        self._capacity = capacity
+        self._passthrough = passthrough
+
+    async def handle(self, client: Client, request: Request, match: Match[Plan], report: Report) -> None:
+        """Raises Problem or Gone, as pass-through does. The observer writes the log line."""
+        plan, capacity, started = match.route, self._capacity, time.monotonic()
+        copy, body = _Copy(plan, capacity), b""
+        unread: Problem | None = None
+        try:
+            body = await client.read_body(plan.route.max_request)
+        except Problem as problem:
+            if problem.code not in ("request_too_large", "overloaded"):
+                raise
+            unread = problem
+        if is_observed := len(capacity.observers) < capacity.limits.in_flight:
+            copy.held, client.held = client.held, 0  # the observer keeps the body longer
+            run_detached(self._observe(request, unread or body, match, copy, report), capacity.observers)
+        cause: BaseException | None = None
+        tap = copy.tap if is_observed else None
+        try:
+            await self._passthrough.forward(client, request, plan.upstream, not plan.route.fresh_connections, tap)
+        except Problem as problem:
+            cause, report.status = problem.__cause__, problem.status
+            raise
+        finally:
+            report.status, report.duration_ms = client.status or report.status, milliseconds_since(started)
+            copy.end(cause)
+
+    async def _observe(
+        self, request: Request, body: bytes | Problem, match: Match[Plan], copy: _Copy, report: Report
+    ) -> None:
+        plan = match.route
+
+        async def read(limit: int) -> bytes:
+            if isinstance(body, Problem):
+                raise body
+            return body
+
+        try:
+            identity = await plan.identifier.identify(request, match.path, read)
+            report.key, report.record, report.caller = identity.key, identity.id.hex(), identity.caller
+            await self._record(identity, plan.claim_for(identity, match), plan, copy, report)
+        except Problem as problem:
+            report.would_be, report.cause = "passed" if is_forwarded(problem, plan) else problem.code, problem.cause
+        except (StoreError, Unreadable) as error:
+            report.would_be, report.cause = "store_unavailable", str(error)
+        finally:
+            await copy.forwarded.wait()
+            self._capacity.release(copy)
+        metrics.SHADOWED.labels(plan.label, report.would_be).inc()
+        report.decision = "passed"
+        plan.reporter.describe(report, request.fields.get(b"traceparent", b""))
+
+    async def _record(self, identity: Identity, record: Record, plan: Plan, copy: _Copy, report: Report) -> None:
+        claim = await self._ledger.claim(identity, record, plan.route.wait, already_sent=True)
+        outcome = await copy.outcome
+        if isinstance(claim, Claim):
+            report.would_be = Verdict.RUN.value
+            await self._ledger.conclude(claim, outcome)
+            if identity.alias:
+                await note_delivery(self._ledger, identity, claim, outcome)
+            return
+        report.would_be = claim.verdict.value
+        if claim.verdict is Verdict.KEY_REUSED and claim.record.field_digests and identity.field_digests:
+            report.differs = differing_fields(claim.record.field_digests, identity.field_digests)
+        elif claim.verdict is not Verdict.CREDENTIAL_CHANGED:
+            with contextlib.suppress(StoreError, Unreadable, Refused):
+                await self._ledger.change(
+                    identity.id, lambda found, now: states.adopt(found, record, outcome, identity, now)
+                )

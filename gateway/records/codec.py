@@ -1,0 +1,77 @@
+"""Records as bytes. The first byte names the format; docs/record-format.md describes each."""
+
+import base64
+import hashlib
+import os
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+import msgspec
+
+from gateway.records.record import Record
+
+if TYPE_CHECKING:
+    from cryptography.hazmat.primitives.ciphers.aead import AESGCM
+
+_PLAIN, _ENCRYPTED = b"\x01", b"\x02"
+_KEY_ID, _NONCE = 4, 12
+
+_encode = msgspec.msgpack.Encoder().encode
+_decode = msgspec.msgpack.Decoder(Record).decode
+
+
+class Unreadable(Exception):
+    """Never to be taken for an absent record."""
+
+
+class Codec:
+    def __init__(self, keys: Sequence[str] = (), *, require_encryption: bool = False) -> None:
+        secrets = [base64.b64decode(key) for key in keys]
+        self._keys = {hashlib.sha256(b"idemgw key id" + secret).digest()[:_KEY_ID]: secret for secret in secrets}
+        self._writing = next(iter(self._keys), None)
+        self._require_encryption = require_encryption
+
+    def encode(self, id: bytes, record: Record) -> bytes:
+        data = _PLAIN + _encode(record)
+        if self._writing is None:
+            return data
+        head = _ENCRYPTED + self._writing + os.urandom(_NONCE)
+        return head + _cipher(self._keys[self._writing], id).encrypt(head[-_NONCE:], data, head)
+
+    def decode(self, id: bytes, data: bytes, written_at: int) -> Record:
+        if data[:1] == _ENCRYPTED:
+            data = self._decrypt(id, data)
+        elif self._require_encryption:
+            raise Unreadable(f"record {id.hex()} is not encrypted, and store.require_encryption is set")
+        if data[:1] != _PLAIN:
+            raise Unreadable(f"record {id.hex()} is in a format that this release does not know; upgrade the gateway")
+        try:
+            record = _decode(memoryview(data)[1:])
+        except (msgspec.DecodeError, UnicodeDecodeError):
+            raise Unreadable(f"record {id.hex()} is damaged") from None
+        stamp(record, written_at)
+        return record
+
+    def _decrypt(self, id: bytes, data: bytes) -> bytes:
+        from cryptography.exceptions import InvalidTag
+
+        head, sealed = data[: 1 + _KEY_ID + _NONCE], memoryview(data)[1 + _KEY_ID + _NONCE :]
+        if not (secret := self._keys.get(head[1 : 1 + _KEY_ID])):
+            raise Unreadable(f"record {id.hex()} is encrypted with a key that is not in store.encryption_keys")
+        try:
+            return _cipher(secret, id).decrypt(head[-_NONCE:], sealed, head)
+        except (InvalidTag, ValueError):
+            raise Unreadable(f"record {id.hex()} fails authentication: it was altered or moved") from None
+
+
+def stamp(record: Record, written_at: int) -> None:
+    """Fills in the times that stand for the write itself."""
+    record.claimed_at = record.claimed_at or written_at
+    record.changed_at = record.changed_at or written_at
+
+
+def _cipher(secret: bytes, id: bytes) -> "AESGCM":
+    """A key for each record binds it to its id, and keeps any one key far below the limit on random GCM nonces."""
+    from cryptography.hazmat.primitives.ciphers import aead  # slow to import, and most gateways never need it
+
+    return aead.AESGCM(hashlib.blake2b(id, key=secret, digest_size=32).digest())

@@ -1,0 +1,178 @@
+"""Route patterns, and matching that no spelling of a path slips past."""
+
+import re
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field
+from functools import lru_cache
+from typing import Generic, TypeVar
+from urllib.parse import quote, unquote
+
+T = TypeVar("T")
+
+METHODS = ("POST", "PUT", "PATCH", "DELETE", "GET", "HEAD", "OPTIONS", "QUERY")
+_PARAMETER = re.compile(r"\{([A-Za-z_]\w*)(\.\.\.)?\}")
+_ONE, _REST = "/one", "/rest"  # no literal segment of a pattern contains a slash
+_CACHED_PATH = 256
+
+
+@dataclass(frozen=True)
+class Pattern:
+    """`METHOD [host]/path`, where `{name}` is one segment and `{name...}` the rest."""
+
+    text: str
+    method: str
+    host: str
+    segments: tuple[str, ...]
+    names: tuple[str, ...]
+
+    @classmethod
+    def parse(cls, text: str) -> "Pattern":
+        words = text.split()
+        if len(words) != 2 or "/" not in words[1]:
+            raise ValueError(f"{text!r} is not a route; write a method and a path, such as 'POST /payments'")
+        method, (host, _, path) = words[0].upper(), words[1].partition("/")
+        if method not in METHODS:
+            raise ValueError(f"{words[0]!r} is not a method; use one of {', '.join(METHODS)}")
+        if not re.fullmatch(r"[\w.-]*", host):
+            raise ValueError(f"{host!r} is not a host name; leave out the scheme and the port")
+        if "?" in path or "#" in path:
+            raise ValueError("routes match the path alone; leave out the query")
+        segments: list[str] = []
+        names: list[str] = []
+        for segment in filter(None, path.split("/")):
+            if _REST in segments:
+                raise ValueError("{name...} takes the rest of the path, so it must come last")
+            if parameter := _PARAMETER.fullmatch(segment):
+                if parameter[1] in names:
+                    raise ValueError(f"{{{parameter[1]}}} is used twice; give each parameter its own name")
+                names.append(parameter[1])
+                segments.append(_REST if parameter[2] else _ONE)
+            elif re.search(r"[{}*]|^:|^<.*>$|^\.\.?$|%2[fF]", segment):
+                raise ValueError(
+                    f"{segment!r} is not a segment; write {{name}} for a whole one, {{name...}} for the rest"
+                )
+            else:
+                segments.append(_fold(_decode(segment)))
+        return cls(f"{method} {words[1]}", method, host.lower().rstrip("."), tuple(segments), tuple(names))
+
+    def sample_path(self) -> str:
+        """A path that this pattern matches."""
+        return "/" + "/".join(
+            "~" if part in (_ONE, _REST) else quote(part, errors="surrogateescape") for part in self.segments
+        )
+
+
+@dataclass(frozen=True, slots=True)
+class Match(Generic[T]):
+    route: T
+    parameters: dict[str, str]
+    path: str
+    """Escapes, dot segments and slashes normalised; letter case and `;parameters` kept."""
+
+
+def host_name(header: bytes) -> str:
+    host = header.decode("latin-1").lower()
+    return host[: host.find("]") + 1] if host.startswith("[") else host.partition(":")[0].rstrip(".")
+
+
+def fold_path(path: str) -> str:
+    """A `Match.path` as routes compare it."""
+    return "/".join(filter(None, map(_fold, path.split("/"))))
+
+
+def _decode(text: str) -> str:
+    return unquote(text, errors="surrogateescape")
+
+
+def _fold(segment: str) -> str:
+    return segment.partition(";")[0].casefold()
+
+
+def _resolve_dots(segments: Iterable[str]) -> list[str]:
+    kept: list[str] = []
+    for segment in segments:
+        name = segment.partition(";")[0]
+        if name == "..":
+            del kept[-1:]
+        elif name != ".":
+            kept.append(segment)
+    return kept
+
+
+def _readings(path: str) -> Iterator[list[str]]:
+    """The ways in which backends split a path, the standard one first."""
+    segments = [_decode(segment) for segment in path.split("/") if segment]
+    yield _resolve_dots(segments)
+    if re.search(r"[%\\;]|/\.", path):
+        yield segments  # routers that take `..` for a parameter's value
+        for spelled in (path, _decode(path).replace("\\", "/")):  # WSGI decodes before it splits; IIS reads `\` as `/`
+            parts = [_decode(part) for part in spelled.split("/")] if spelled is path else spelled.split("/")
+            yield _resolve_dots(part for part in parts if _fold(part))
+            yield [part for part in _resolve_dots(parts) if _fold(part)]  # `..` removes an empty segment too
+
+
+@dataclass
+class _Node:
+    children: dict[str, "_Node"] = field(default_factory=dict)
+    ends: list[tuple[int, Pattern]] = field(default_factory=list)
+
+
+class Router(Generic[T]):
+    """First match wins. Where a path can be read in several ways, a guarded reading wins over one that is not."""
+
+    def __init__(self, routes: Iterable[tuple[Pattern, T]], is_guarded: Callable[[T], bool]) -> None:
+        self._routes: list[T] = []
+        self._trees: dict[str, _Node] = {}
+        self._is_guarded = is_guarded
+        self._by_host = False
+        self._cached = lru_cache(4096)(self._match)
+        for order, (pattern, route) in enumerate(routes):
+            self._routes.append(route)
+            self._by_host |= bool(pattern.host)
+            node = self._trees.setdefault(pattern.method, _Node())
+            for segment in pattern.segments:
+                node = node.children.setdefault(segment, _Node())
+            node.ends.append((order, pattern))
+
+    def match(self, method: str, host_header: bytes, path: str) -> Match[T] | None:
+        if method not in self._trees:
+            return None
+        if not self._by_host:
+            host_header = b""
+        match = self._cached if len(path) + len(host_header) < _CACHED_PATH else self._match
+        return match(method, host_header, path)
+
+    def _match(self, method: str, host_header: bytes, path: str) -> Match[T] | None:
+        host, unguarded, normal = host_name(host_header), None, ""
+        for segments in _readings(path):
+            normal = normal or "/" + "/".join(
+                [quote(part, safe=";=,:@", errors="surrogateescape") for part in segments]
+            )
+            ends = _walk(self._trees[method], [_fold(segment) for segment in segments], 0)
+            if found := [end for end in ends if end[1].host in ("", host)]:
+                order, pattern = min(found)
+                match = Match(self._routes[order], _parameters(pattern, segments), normal)
+                if self._is_guarded(match.route):
+                    return match
+                unguarded = unguarded or match
+        return unguarded
+
+
+def _walk(node: _Node, segments: list[str], depth: int) -> list[tuple[int, Pattern]]:
+    children = node.children
+    ends = list(children[_REST].ends) if _REST in children else []
+    if depth == len(segments):
+        return ends + node.ends
+    for step in {segments[depth], _ONE} - {_REST}:
+        if step in children:
+            ends += _walk(children[step], segments, depth + 1)
+    return ends
+
+
+def _parameters(pattern: Pattern, segments: list[str]) -> dict[str, str]:
+    values = [
+        segments[at] if kind == _ONE else "/".join(segments[at:])
+        for at, kind in enumerate(pattern.segments)
+        if kind in (_ONE, _REST)
+    ]
+    return dict(zip(pattern.names, values, strict=True))

@@ -1,0 +1,147 @@
+"""What a store does. All times are milliseconds on its own clock, so gateway clocks are never compared."""
+
+import abc
+import asyncio
+from collections.abc import Awaitable
+from typing import Literal, NamedTuple
+
+import msgspec
+
+VERSION_SIZE = 8
+ABSENT = b""
+"""The version of a record that does not exist."""
+
+
+class StoreError(Exception):
+    def __init__(self, message: str, *, maybe_written: bool = False) -> None:
+        super().__init__(message)
+        self.maybe_written = maybe_written
+
+
+class Seen(msgspec.Struct, gc=False):
+    """The result of a read or a swap. `data` is what is there, unless the swap has just put it there."""
+
+    now: int
+    swapped: bool = False
+    version: bytes = ABSENT
+    written_at: int = 0
+    data: bytes | None = None
+
+
+class Operation(msgspec.Struct, gc=False):
+    """A swap, or a read if it has no version."""
+
+    future: asyncio.Future[Seen]
+    id: bytes
+    expected: bytes = ABSENT
+    version: bytes = ABSENT
+    data: bytes = b""
+    indexed: bool = False
+    milliseconds: int = 0
+    claim: bool = False
+    resent: bool = False
+    gives_up_at: float = 0
+
+    def finish(self, seen: Seen) -> None:
+        if not self.future.done():
+            self.future.set_result(seen)
+
+    def fail(self, message: str, *, maybe_written: bool = False) -> None:
+        if not self.future.done():
+            self.future.set_exception(StoreError(message, maybe_written=maybe_written or self.resent))
+
+
+class Position(NamedTuple):
+    """A place in the index of open records, which is ordered by the time from which each counts as unknown."""
+
+    due: int
+    id: bytes
+
+
+class Census(NamedTuple):
+    now: int
+    open: int
+    due: int
+    oldest_due: int | None
+
+
+class Finding(NamedTuple):
+    level: Literal["ok", "unknown", "warning", "error"]
+    """On an error, new keys are refused."""
+    topic: str
+    text: str
+    fix: str = ""
+
+
+class Health(NamedTuple):
+    reachable: bool
+    seconds: float
+    findings: list[Finding]
+
+    @property
+    def accepts_claims(self) -> bool:
+        return self.reachable and all(finding.level != "error" for finding in self.findings)
+
+
+class Observer:
+    def store_called(self, seconds: float) -> None:
+        """One round trip, which may carry many operations."""
+
+    def store_lost_records(self) -> None:
+        """The store no longer holds claims that it had acknowledged."""
+
+
+class Store(abc.ABC):
+    """Every method raises StoreError, and nothing else, when the store does not do as asked."""
+
+    def read(self, id: bytes) -> Awaitable[Seen]:
+        operation = Operation(asyncio.get_running_loop().create_future(), id)
+        self._submit(operation)
+        return operation.future
+
+    def swap(
+        self,
+        id: bytes,
+        expected: bytes,
+        version: bytes,
+        data: bytes,
+        indexed: bool,
+        milliseconds: int,
+        claim: bool = False,
+    ) -> Awaitable[Seen]:
+        """Writes if the stored version is `expected`, or already `version`; otherwise returns what is there.
+
+        An indexed record never expires, and is due in `milliseconds`. Any other expires in that time.
+        A claim is refused unless the store can be trusted to keep it. Other writes go through even when it is full.
+        """
+        future = asyncio.get_running_loop().create_future()
+        self._submit(Operation(future, id, expected, version, data, indexed, milliseconds, claim))
+        return future
+
+    @abc.abstractmethod
+    def _submit(self, operation: Operation) -> None: ...
+
+    @abc.abstractmethod
+    async def open(self, *, serving: bool) -> None:
+        """Only a gateway that is serving creates a store, or insists that it is fit for claims."""
+
+    @abc.abstractmethod
+    async def close(self) -> None: ...
+
+    @abc.abstractmethod
+    async def list_open(self, after: Position, until: int | None, limit: int) -> list[Position]:
+        """A page of the index: what comes after `after`, and is due by `until`."""
+
+    @abc.abstractmethod
+    async def census(self) -> Census: ...
+
+    @abc.abstractmethod
+    async def scan(self, cursor: str, limit: int) -> tuple[list[bytes], str]:
+        """About `limit` ids of any records, in no order, and the next cursor. "" is both the start and the end.
+
+        Ids may repeat, and may belong to records that have expired. A cursor that is not one raises ValueError.
+        """
+
+    @abc.abstractmethod
+    async def check(self) -> Health:
+        """Looks the store over and does its upkeep. A serving gateway calls this every second. Never raises."""

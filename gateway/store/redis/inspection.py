@@ -1,0 +1,91 @@
+"""Whether a Redis primary can be trusted to keep what it acknowledges."""
+
+import contextlib
+from typing import Any, NamedTuple
+
+from redis import ResponseError
+from redis.asyncio import Redis
+
+from gateway.config.values import Address
+from gateway.store.contract import Finding
+
+_LAGGING_SECONDS = 3  # replicas report every second
+
+
+class Inspection(NamedTuple):
+    findings: list[Finding]
+    has_replicas: bool
+    live_replicas: int | None
+    """None if the server will not say."""
+    unfit: Finding | None
+    """Why no claim may be written here."""
+
+
+async def inspect(client: Redis, address: Address) -> Inspection:
+    """INFO first and CONFIG if allowed. What a managed service hides is reported as unknown."""
+    facts: dict[str, Any] = {}
+    with contextlib.suppress(ResponseError):
+        facts = await client.info()
+    for fact, name in (
+        ("maxmemory_policy", "maxmemory-policy"),
+        ("maxmemory", "maxmemory"),
+        ("aof_enabled", "appendonly"),
+    ):
+        if fact not in facts:
+            with contextlib.suppress(ResponseError, KeyError):
+                facts[fact] = (await client.config_get(name))[name]
+    findings = [_eviction(facts, address), _persistence(facts, address), *_memory(facts, address)]
+    if facts.get("role") == "slave":
+        fix = "Point `store` at the primary, or set `store.sentinel`."
+        findings.append(Finding("error", "role", f"Redis at {address} is a replica", fix))
+    unfit = next((found for found in findings if found.level == "error" and found.topic != "memory"), None)
+    if "connected_slaves" not in facts:
+        try:
+            return Inspection(findings, await client.wait(1, 100) > 0, None, unfit)
+        except ResponseError:
+            return Inspection(findings, False, None, unfit)
+    # A backup that is being streamed is listed too, but is never online.
+    replicas = [facts.get(f"slave{number}", {}) for number in range(facts["connected_slaves"])]
+    online = [replica for replica in replicas if replica.get("state", "online") == "online"]
+    return Inspection(
+        findings, bool(online), sum(replica.get("lag", 0) < _LAGGING_SECONDS for replica in online), unfit
+    )
+
+
+def _eviction(facts: dict[str, Any], address: Address) -> Finding:
+    policy, fix = facts.get("maxmemory_policy"), "Set maxmemory-policy to noeviction."
+    if policy == "noeviction" or str(facts.get("maxmemory")) == "0":
+        return Finding("ok", "eviction", f"Redis at {address} never evicts")
+    if policy is None:
+        return Finding("unknown", "eviction", f"Redis at {address} will not say whether it evicts", fix)
+    return Finding(
+        "error", "eviction", f"Redis at {address} can evict records ({policy}), so a retry could run twice", fix
+    )
+
+
+def _persistence(facts: dict[str, Any], address: Address) -> Finding:
+    appends, fix = facts.get("aof_enabled"), "Set appendonly to yes."
+    if appends is None:
+        return Finding("unknown", "persistence", f"Redis at {address} will not say whether it persists", fix)
+    if appends in (0, "no"):
+        return Finding(
+            "warning", "persistence", f"Redis at {address} has no append-only file, so a crash loses records", fix
+        )
+    if facts.get("aof_last_write_status", "ok") != "ok":
+        return Finding(
+            "error", "persistence", f"Redis at {address} cannot write its append-only file", "Check its disk."
+        )
+    return Finding("ok", "persistence", f"Redis at {address} keeps an append-only file")
+
+
+def _memory(facts: dict[str, Any], address: Address) -> list[Finding]:
+    limit, used = (
+        int(facts.get("maxmemory", 0)),
+        facts.get("used_memory", 0) - facts.get("mem_not_counted_for_evict", 0),
+    )
+    fix = "Raise maxmemory, or shorten `ttl`."
+    if limit and used >= limit:
+        return [Finding("error", "memory", f"Redis at {address} is full, so new keys are refused", fix)]
+    if limit and used >= 0.9 * limit:
+        return [Finding("warning", "memory", f"Redis at {address} is over 90% full", fix)]
+    return []

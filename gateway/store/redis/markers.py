@@ -1,0 +1,55 @@
+"""What this gateway knows of each group's marker, by which it notices that Redis has lost records or replicas."""
+
+import time
+from typing import Any
+
+from gateway.config import schema
+from gateway.store.contract import Observer
+from gateway.store.redis.layout import BUCKETS
+
+_WATCH_NOTHING = -1
+_SAME_LOSS_SECONDS = 5  # the groups of a Cluster notice one loss separately
+
+
+class Markers:
+    def __init__(self, settings: schema.Store, observer: Observer, *, serving: bool) -> None:
+        self._configured_acks = settings.replica_acks
+        self._quarantine = int(settings.quarantine * 1000)
+        self._observer = observer
+        self._serving = serving
+        self._claims = [0 if serving else _WATCH_NOTHING] * len(BUCKETS)
+        self._closed_until: dict[int, int] = {}
+        self._reopens_at = self._alarmed_at = -float("inf")
+        self.replicated = False
+        """A replica has been seen. The store remembers that too, so neither a loss nor a restart lowers the bar."""
+
+    @property
+    def acks_needed(self) -> int:
+        return int(self.replicated) if self._configured_acks is None else self._configured_acks
+
+    @property
+    def quarantined_for(self) -> float:
+        return max(0, self._reopens_at - time.monotonic())
+
+    def arguments(self, group: int, barred: bool) -> list[int | bytes]:
+        follows_replicas = self._serving and self._configured_acks is None
+        return [self._claims[group], self._quarantine, int(barred), int(self.replicated) if follows_replicas else b""]
+
+    def observe(self, group: int, reply: list[Any], *, confirmed: bool) -> None:
+        """A count that replicas have not confirmed may vanish in a failover without any harm."""
+        now, claims, closed_until, replicated = reply[:4]
+        if self._serving:
+            self._claims[group] = max(self._claims[group], claims if confirmed else min(claims, 1))
+        if replicated:
+            self.replicated = True
+        if closed_until != (before := self._closed_until.get(group)):
+            self._closed_until[group] = closed_until
+            self._reopens_at = max(self._reopens_at, time.monotonic() + (closed_until - now) / 1000)
+            is_news = closed_until > now if before is None else closed_until > before
+            if is_news and time.monotonic() - self._alarmed_at > _SAME_LOSS_SECONDS:
+                self._alarmed_at = time.monotonic()
+                self._observer.store_lost_records()
+
+    def quarantine(self, reply: list[Any]) -> str:
+        seconds = (reply[2] - reply[0]) / 1000
+        return f"Redis has lost records, so new keys are refused for {seconds:.0f}s more" if seconds > 0 else ""

@@ -1,0 +1,207 @@
+"""The store contract on Redis: sends each operation to its primary, and keeps track of where that is."""
+
+import asyncio
+import heapq
+import time
+from binascii import unhexlify
+from collections.abc import Coroutine
+from itertools import islice
+from typing import Any
+
+from redis import exceptions
+
+from gateway.config import schema
+from gateway.config.values import Address
+from gateway.store.contract import Census, Finding, Health, Observer, Operation, Position, Store, StoreError
+from gateway.store.redis.layout import BUCKETS, CENSUS, LIST, Layout, Script
+from gateway.store.redis.link import Link
+from gateway.store.redis.markers import Markers
+from gateway.store.redis.topology import FAILURES, Topology, describe
+
+_REDIRECT_PAUSE = 0.03
+
+
+class RedisStore(Store):
+    def __init__(self, settings: schema.Store, namespace: str, observer: Observer) -> None:
+        self._settings = settings
+        self._observer = observer
+        self._layout = Layout(namespace)
+        self._topology = Topology(settings, self._layout)
+        self._links: dict[Address, Link] = {}
+        self._link_of: list[Link] = []
+        self._locating: asyncio.Task[None] | None = None
+        self._tasks: set[asyncio.Task[None]] = set()
+        self._markers: Markers
+
+    async def open(self, *, serving: bool) -> None:
+        self._markers = Markers(self._settings, self._observer, serving=serving)
+        await self._locate()
+        health = await self.check()
+        unfit = [link.inspection.unfit for link in self._links.values() if link.inspection and link.inspection.unfit]
+        if not health.reachable or (serving and unfit):
+            finding = (
+                unfit[0]
+                if health.reachable
+                else next(found for found in health.findings if found.topic == "connection")
+            )
+            raise StoreError(f"{finding.text.rstrip('.')}. {finding.fix}")
+
+    async def close(self) -> None:
+        for task in self._tasks:
+            task.cancel()
+        await asyncio.gather(*self._tasks, *(link.close() for link in self._links.values()), return_exceptions=True)
+        await self._topology.close()
+
+    def _submit(self, operation: Operation) -> None:
+        self._link_of[operation.id[0]].submit(operation)
+
+    async def list_open(self, after: Position, until: int | None, limit: int) -> list[Position]:
+        start = f"{after.due:015d}{after.id.hex()}"
+        pages = await self._over_indexes(LIST, start, "+inf" if until is None else until, limit)
+        return [Position(int(entry[:15]), unhexlify(entry[15:])) for entry in islice(heapq.merge(*pages), limit)]
+
+    async def census(self) -> Census:
+        now, held, due, oldest = zip(*await self._over_indexes(CENSUS), strict=True)
+        return Census(max(now), sum(held), sum(due), min(filter(None, oldest), default=None))
+
+    async def scan(self, cursor: str, limit: int) -> tuple[list[bytes], str]:
+        node, position = map(int, (cursor or "0-0").split("-"))
+        addresses = sorted(self._links)
+        if node >= len(addresses) or position >= 2**64:
+            raise ValueError("not a cursor of this store")
+        try:
+            position, keys = await self._topology.client(addresses[node]).scan(
+                position, self._layout.record_pattern, limit
+            )
+        except FAILURES as error:
+            raise StoreError(describe(addresses[node], error)) from None
+        node += not position
+        return [unhexlify(key[-32:]) for key in keys], f"{node}-{position}" if node < len(addresses) else ""
+
+    async def check(self) -> Health:
+        findings: list[Finding] = []
+        try:
+            await self._locate()
+        except StoreError as error:  # the primaries that we know of may still be fine
+            findings.append(
+                Finding("warning", "discovery", str(error), "A failover would go unnoticed until this is mended.")
+            )
+        results = await asyncio.gather(*map(self._check_link, list(self._links.values())))
+        findings += [finding for result in results for finding in result.findings]
+        if self._markers.quarantined_for:
+            text = "Redis has lost records, so new keys are refused until the retries in flight have ended"
+            findings.append(
+                Finding("error", "data loss", text, "Wait for `store.quarantine` to pass, and see the runbook.")
+            )
+        return Health(all(result.reachable for result in results), max(result.seconds for result in results), findings)
+
+    async def _check_link(self, link: Link) -> Health:
+        try:
+            inspection = await link.inspect()
+            started = time.monotonic()
+            # Any call looks at its group's marker.
+            await asyncio.gather(*(self.read(bytes([group]) + bytes(15)) for group in self._groups(link)))
+        except (*FAILURES, StoreError) as error:
+            text = str(error) if isinstance(error, StoreError) else describe(link.address, error)
+            return Health(
+                False,
+                0,
+                [Finding("error", "connection", text, "Check `store`, the password and ACL, and that Redis is up.")],
+            )
+        acks = self._markers.acks_needed
+        if shortage := link.replica_shortage():
+            fix = "Attach a replica, or accept the risk with `store.replica_acks: 0`."
+            replicas = Finding("error", "replicas", shortage, fix)
+        elif inspection.has_replicas and not acks:
+            text = f"claims do not wait for the replicas of {link.address}, so a failover can lose them"
+            replicas = Finding("warning", "replicas", text, "Remove `store.replica_acks: 0`.")
+        elif acks and (inspection.live_replicas or 0) > acks:
+            text = f"claims wait for {acks} of the {inspection.live_replicas} replicas of {link.address}"
+            fix = f"A failover to another can lose a claim; set `store.replica_acks: {inspection.live_replicas}`."
+            replicas = Finding("warning", "replicas", text, fix)
+        else:
+            replicas = Finding(
+                "ok",
+                "replicas",
+                f"claims wait for {acks} replicas of {link.address}"
+                if acks
+                else f"Redis at {link.address} has no replicas",
+            )
+        return Health(True, time.monotonic() - started, [*inspection.findings, replicas])
+
+    def _groups(self, link: Link) -> list[int]:
+        return [bucket for bucket in BUCKETS if self._link_of[bucket] is link] if self._topology.is_cluster else [0]
+
+    async def _over_indexes(self, script: Script, *arguments: str | int) -> list[Any]:
+        """One reply for each group."""
+        give_up_at = time.monotonic() + self._settings.timeout
+        while True:
+            links = list(self._links.values())
+            results = await asyncio.gather(
+                *(self._on_link(link, script, arguments) for link in links), return_exceptions=True
+            )
+            failed = [
+                (link, result) for link, result in zip(links, results, strict=True) if isinstance(result, BaseException)
+            ]
+            if not failed:
+                return [reply for replies in results if isinstance(replies, list) for reply in replies]
+            link, error = failed[0]
+            if not isinstance(error, exceptions.AskError | exceptions.TryAgainError) or time.monotonic() > give_up_at:
+                raise StoreError(describe(link.address, error))
+            await asyncio.sleep(_REDIRECT_PAUSE)
+            await self._locate()
+
+    async def _on_link(self, link: Link, script: Script, arguments: tuple[str | int, ...]) -> list[Any]:
+        indexes = self._layout.indexes
+        pipeline = self._topology.client(link.address).pipeline(transaction=False)
+        for number, group in enumerate(self._groups(link)):
+            keys = [indexes[group]] if self._topology.is_cluster else indexes
+            call = ("EVALSHA", script.sha) if number else ("EVAL", script.source)
+            pipeline.execute_command(*call, len(keys), *keys, *arguments)
+        replies: list[Any] = await pipeline.execute(raise_on_error=False)
+        for reply in replies:
+            if isinstance(reply, Exception):
+                raise reply
+        return replies
+
+    async def _locate(self) -> None:
+        if not self._locating or self._locating.done():
+            self._locating = self._start(self._relink())
+        await asyncio.shield(self._locating)
+
+    async def _relink(self) -> None:
+        primaries = await self._topology.primaries()
+        old = self._links
+        self._links = {
+            address: old.get(address)
+            or Link(address, self._settings, self._topology, self._layout, self._markers, self._reroute, self._observer)
+            for address in dict.fromkeys(primaries)
+        }
+        self._link_of = [self._links[address] for address in primaries]
+        for address in old.keys() - self._links.keys():
+            await old[address].close()
+
+    def _reroute(self, operations: list[Operation], why: str) -> None:
+        self._start(self._resubmit(operations, why))
+
+    async def _resubmit(self, operations: list[Operation], why: str) -> None:
+        """A redirected script has not run. One that spans a slot on the move is refused by both ends until it lands."""
+        try:
+            await asyncio.sleep(_REDIRECT_PAUSE)
+            await self._locate()
+        except StoreError as error:
+            why = str(error)
+        finally:
+            now = time.monotonic()
+            for operation in operations:
+                operation.gives_up_at = operation.gives_up_at or now + self._settings.timeout
+                if now < operation.gives_up_at:
+                    self._submit(operation)
+                else:
+                    operation.fail(why if self._topology.is_cluster else f"{why}; allow the user to run CLUSTER SLOTS")
+
+    def _start(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
+        task = asyncio.create_task(work)
+        self._tasks.add(task)
+        task.add_done_callback(self._tasks.discard)
+        return task

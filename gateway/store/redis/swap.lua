@@ -1,0 +1,82 @@
+-- Reads and swaps a batch of records. A value is: version (8 bytes), time of the write (6 bytes), opaque data.
+--
+-- KEYS: the marker, then a record and its index for each operation.
+-- ARGV: claims known, quarantine, barred, replicated, reply budget; then for each operation:
+--       kind, expected version, new version, milliseconds, data.
+-- Kinds: 0 reads. Otherwise 1, plus 1 if the record is indexed, plus 2 if it is a claim.
+-- Reply: now, claims counted, closed until, replicated; then for each operation its value, {error}, or one of these:
+local ABSENT, SWAPPED, ASK_AGAIN, BARRED = 0, 1, 2, 3
+
+local clock = redis.call('TIME')
+local now = clock[1] * 1000 + math.floor(clock[2] / 1000)
+local stamp = struct.pack('>I6', now)
+local known, room = tonumber(ARGV[1]), tonumber(ARGV[5])
+
+-- The marker counts calls that wrote claims. If it is behind what a gateway was told, acknowledged claims are gone.
+local marker = redis.call('HMGET', KEYS[1], 'claims', 'closed_until', 'replicated')
+local claims, closed_until, replicated = tonumber(marker[1]) or 0, tonumber(marker[2]) or 0, marker[3] and 1 or 0
+if claims < known then
+  claims, closed_until = known, now + ARGV[2]
+  redis.pcall('HSET', KEYS[1], 'claims', claims, 'closed_until', closed_until)
+elseif known == 0 and claims == 0 and redis.pcall('HSET', KEYS[1], 'claims', 1) == 1 then
+  claims = 1
+end
+if ARGV[4] == '1' and replicated == 0 then
+  redis.pcall('HSET', KEYS[1], 'replicated', 1)
+end
+-- A gateway that has yet to learn of the replicas would not wait for them.
+local barred = ARGV[3] == '1' or now < closed_until or (replicated == 1 and ARGV[4] == '0')
+
+local function failed(reply)
+  return type(reply) == 'table' and reply.err
+end
+
+local function write(key, index, kind, milliseconds, value)
+  local id = string.sub(key, -32)
+  -- A full Redis refuses a script's first write only if it adds data. So a claim starts with SET, and the rest with ZREM.
+  local reply = kind < 3 and redis.pcall('ZREM', index, id)
+  if failed(reply) then return {reply.err} end
+  if kind % 2 == 0 then
+    reply = redis.pcall('SET', key, value)
+    if not failed(reply) then redis.call('ZADD', index, now + milliseconds, id) end
+  else
+    reply = redis.pcall('SET', key, value, 'PX', milliseconds)
+  end
+  return failed(reply) and {reply.err} or SWAPPED
+end
+
+local replies, claimed = {now, claims, closed_until, replicated}, false
+
+local function run(number, kind)
+  local key, index, at = KEYS[2 * number], KEYS[2 * number + 1], 5 * number + 1
+  if room < 0 then return ASK_AGAIN end
+  local value = redis.pcall('GET', key)
+  if failed(value) then return {value.err} end
+  local version = value and string.sub(value, 1, 8) or ''
+  if value == '' then version = '?' end
+  -- A resent swap writes again, because WAIT only covers what this connection wrote.
+  if kind > 0 and (version == ARGV[at + 1] or version == ARGV[at + 2]) then
+    if kind > 2 and barred then return BARRED end
+    local reply = write(key, index, kind, ARGV[at + 3], ARGV[at + 2] .. stamp .. ARGV[at + 4])
+    claimed = claimed or (kind > 2 and reply == SWAPPED)
+    return reply
+  end
+  if value then
+    room = room - #value
+    return value
+  end
+  if kind == 0 and redis.call('ZSCORE', index, string.sub(key, -32)) then
+    redis.pcall('ZREM', index, string.sub(key, -32))  -- somebody deleted an open record by hand
+  end
+  return ABSENT
+end
+
+-- Claims go first, while a full Redis can still refuse them.
+for pass = 1, 2 do
+  for number = 1, (#KEYS - 1) / 2 do
+    local kind = tonumber(ARGV[5 * number + 1])
+    if (kind > 2) == (pass == 1) then replies[4 + number] = run(number, kind) end
+  end
+end
+if claimed then replies[2] = redis.call('HINCRBY', KEYS[1], 'claims', 1) end
+return replies

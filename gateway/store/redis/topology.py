@@ -1,0 +1,131 @@
+"""Finding the primary for each bucket, and making connections to it."""
+
+import asyncio
+import contextlib
+from typing import Any
+
+from redis import RedisError, ResponseError
+from redis.asyncio import Connection, ConnectionPool, Redis, SSLConnection
+from redis.asyncio.connection import parse_url
+from redis.asyncio.retry import Retry
+from redis.asyncio.sentinel import Sentinel
+from redis.backoff import NoBackoff
+from redis.crc import key_slot
+
+from gateway.config import schema
+from gateway.config.values import Address
+from gateway.store.contract import StoreError
+from gateway.store.redis.layout import BUCKETS, Layout
+
+FAILURES = (RedisError, OSError, TimeoutError)
+
+
+def describe(address: Address, error: BaseException) -> str:
+    return f"Redis at {address}: {str(error).strip() or 'no answer in time'}"
+
+
+class Topology:
+    def __init__(self, settings: schema.Store, layout: Layout) -> None:
+        url: dict[str, Any] = dict(parse_url(settings.url.get_secret_value()))
+        self._seeds = [Address(url.pop("host"), url.pop("port", 26379 if settings.sentinel else 6379)), *settings.nodes]
+        if settings.password:
+            url["password"] = settings.password.get_secret_value()
+        if url.setdefault("connection_class", Connection) is SSLConnection:
+            files = {"ssl_ca_certs": settings.ca, "ssl_certfile": settings.cert, "ssl_keyfile": settings.key}
+            url |= {name: str(path) for name, path in files.items() if path}
+        # A resend is only safe where we decide on it, and RESP3 lets the server stretch timeouts.
+        self._options: dict[str, Any] = url | {
+            "protocol": 2,
+            "retry": Retry(NoBackoff(), 0),
+            "socket_connect_timeout": settings.timeout,
+        }
+        self._settings = settings
+        self._slots = [key_slot(index) for index in layout.indexes]
+        self._clients: dict[Address, Redis] = {}
+        self._sentinel: Sentinel | None = None
+        self.is_cluster: bool | None = None
+
+    def connection(self, address: Address) -> Connection:
+        """For the batches, which keep their own deadline."""
+        options: dict[str, Any] = self._options | {"host": address.host, "port": address.port, "socket_timeout": None}
+        connection: Connection = options.pop("connection_class")(**options)
+        return connection
+
+    def client(self, address: Address) -> Redis:
+        """For everything else, so that it never holds up a request."""
+        if address not in self._clients:
+            self._clients[address] = self._client(address, self._options, self._settings.timeout)
+        return self._clients[address]
+
+    async def forget(self, address: Address) -> None:
+        """The next call connects afresh."""
+        await self.client(address).connection_pool.disconnect(inuse_connections=False)
+
+    async def primaries(self) -> list[Address]:
+        """One for each bucket."""
+        if self._settings.sentinel:
+            return [await self._ask_sentinels(self._settings.sentinel)] * len(BUCKETS)
+        if self.is_cluster is False:
+            return [self._seeds[0]] * len(BUCKETS)
+        failure = ""
+        for seed in list(self._seeds):
+            try:
+                return await self._ask_cluster(seed)
+            except FAILURES as error:
+                failure = failure or describe(seed, error)
+                self._seeds.sort(key=seed.__eq__)  # ask the others first from now on
+        raise StoreError(failure)
+
+    async def close(self) -> None:
+        clients = [*self._clients.values(), *(self._sentinel.sentinels if self._sentinel else [])]
+        self._clients.clear()
+        with contextlib.suppress(*FAILURES):
+            await asyncio.gather(*(client.aclose(close_connection_pool=True) for client in clients))
+
+    def _client(self, address: Address, options: dict[str, Any], timeout: float) -> Redis:
+        where: dict[str, Any] = {
+            "host": address.host,
+            "port": address.port,
+            "socket_timeout": timeout,
+            "socket_connect_timeout": timeout,
+        }
+        return Redis(connection_pool=ConnectionPool(**options | where))
+
+    async def _ask_sentinels(self, rule: schema.Sentinel) -> Address:
+        if not self._sentinel:
+            password = rule.password.get_secret_value() if rule.password else None
+            options = self._options | {"username": rule.username, "password": password, "db": 0}
+            self._sentinel = Sentinel([])
+            self._sentinel.sentinels = [self._client(seed, options, self._settings.timeout / 2) for seed in self._seeds]
+        try:
+            host, port = await self._sentinel.discover_master(rule.master)
+        except FAILURES as error:
+            # Its own message lists the options of each connection.
+            hint = (
+                "they refused the login"
+                if "Authentication" in str(error)
+                else "check `store.sentinel` and that they are up"
+            )
+            seeds = ", ".join(map(str, self._seeds))
+            raise StoreError(f"no Sentinel at {seeds} knows a live primary named {rule.master!r}; {hint}") from None
+        self.is_cluster = False
+        return Address(host, int(port))
+
+    async def _ask_cluster(self, seed: Address) -> list[Address]:
+        try:
+            ranges = await self.client(seed).execute_command("CLUSTER", "SLOTS")  # type: ignore[no-untyped-call]
+        except ResponseError:
+            if self.is_cluster:
+                raise
+            self.is_cluster = False  # or we may not ask, in which case a Cluster's redirects will say so
+            self._seeds = [seed]
+            return [seed] * len(BUCKETS)
+        self.is_cluster = True
+        owners: dict[int, Address] = {}
+        for first, last, *nodes in ranges:
+            addresses = [Address((node[0] or b"").decode() or seed.host, node[1]) for node in nodes]
+            self._seeds += [address for address in addresses if address not in self._seeds]
+            owners |= {slot: addresses[0] for slot in self._slots if first <= slot <= last}
+        if len(owners) < len(set(self._slots)):
+            raise ResponseError("the Cluster does not cover every slot")
+        return [owners[slot] for slot in self._slots]

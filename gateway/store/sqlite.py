@@ -1,0 +1,251 @@
+"""The embedded store: one file, shared safely by the processes of one host. All I/O is on one thread."""
+
+import asyncio
+import os
+import time
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, TypeVar
+
+import apsw
+
+from gateway.config import schema
+from gateway.store.batching import BATCH_BYTES, Batcher
+from gateway.store.contract import (
+    ABSENT,
+    Census,
+    Finding,
+    Health,
+    Observer,
+    Operation,
+    Position,
+    Seen,
+    Store,
+    StoreError,
+)
+
+T = TypeVar("T")
+
+_APPLICATION_ID = 0x4944454D  # "IDEM"
+_SCHEMA = f"""
+    CREATE TABLE records (
+        id BLOB NOT NULL UNIQUE, namespace TEXT NOT NULL, version BLOB NOT NULL, written_at INTEGER NOT NULL,
+        expires_at INTEGER, due INTEGER, data BLOB NOT NULL
+    );
+    CREATE INDEX expiring ON records (expires_at) WHERE expires_at IS NOT NULL;
+    CREATE INDEX open ON records (namespace, due, id) WHERE due IS NOT NULL;
+    PRAGMA application_id = {_APPLICATION_ID};
+    PRAGMA user_version = 1;
+"""
+_READ = "SELECT version, written_at, data FROM records WHERE id = ? AND (expires_at IS NULL OR expires_at > ?)"
+_WRITE = """
+    INSERT INTO records VALUES (?, ?, ?, ?, ?, ?, ?) ON CONFLICT (id) DO UPDATE SET version = excluded.version,
+    written_at = excluded.written_at, expires_at = excluded.expires_at, due = excluded.due, data = excluded.data
+"""
+_PURGED_AT_ONCE = 200
+_PURGE_SECONDS = 0.3
+_REPLACED = "the store's file was deleted or replaced while in use"
+
+
+def _now() -> int:
+    return time.time_ns() // 1_000_000
+
+
+class SqliteStore(Store):
+    def __init__(self, settings: schema.Store, namespace: str, observer: Observer) -> None:
+        assert settings.sqlite_path
+        self._path = settings.sqlite_path
+        self._timeout = settings.timeout
+        self._namespace = namespace
+        self._observer = observer
+        self._thread = ThreadPoolExecutor(1, "sqlite")
+        self._serving = self._alarmed = False
+        self._inode = 0
+        self._db: apsw.Connection
+        self._batcher: _Writer | None = None
+
+    async def open(self, *, serving: bool) -> None:
+        self._serving = serving
+        await self.call(self._connect)
+        self._batcher = _Writer(self, self._observer)
+
+    async def close(self) -> None:
+        if self._batcher:
+            await self._batcher.close()
+            self._thread.submit(self._db.close).result()
+            self._batcher = None
+        self._thread.shutdown()
+
+    async def call(self, work: Callable[..., T], *arguments: Any) -> T:
+        try:
+            return await asyncio.get_running_loop().run_in_executor(self._thread, work, *arguments)
+        except (apsw.Error, OSError) as error:
+            reason = error.strerror if isinstance(error, OSError) else error
+            raise StoreError(
+                f"SQLite store {self._path}: {reason}", maybe_written=not isinstance(error, apsw.BusyError)
+            ) from None
+
+    def _submit(self, operation: Operation) -> None:
+        if self._batcher:
+            self._batcher.submit(operation)
+        else:
+            operation.fail("the store is closed")
+
+    async def list_open(self, after: Position, until: int | None, limit: int) -> list[Position]:
+        rows = await self._query(
+            "SELECT due, id FROM records WHERE namespace = ? AND due IS NOT NULL AND (due, id) > (?, ?) AND due <= ? "
+            "ORDER BY due, id LIMIT ?",
+            (self._namespace, *after, 2**62 if until is None else until, limit),
+        )
+        return [Position(*row) for row in rows]
+
+    async def census(self) -> Census:
+        now = _now()
+        [counts] = await self._query(
+            "SELECT count(*), count(*) FILTER (WHERE due <= ?2), min(due) FILTER (WHERE due <= ?2) "
+            "FROM records WHERE namespace = ?1 AND due IS NOT NULL",
+            (self._namespace, now),
+        )
+        return Census(now, *counts)
+
+    async def scan(self, cursor: str, limit: int) -> tuple[list[bytes], str]:
+        rows = await self._query(
+            "SELECT rowid, id, namespace FROM records WHERE rowid > ? ORDER BY rowid LIMIT ?",
+            (min(abs(int(cursor or 0)), 2**62), limit),
+        )
+        ids = [id for _, id, namespace in rows if namespace == self._namespace]
+        return ids, str(rows[-1][0]) if len(rows) == limit else ""
+
+    async def check(self) -> Health:
+        started = time.monotonic()
+        try:
+            expired = await self._query("SELECT 1 FROM records WHERE expires_at <= ? LIMIT 1", (_now(),))
+            seconds = time.monotonic() - started
+            # In small steps, between which requests have their turn.
+            while expired and self._serving and time.monotonic() - started < _PURGE_SECONDS:
+                if await self.call(self._purge) < _PURGED_AT_ONCE:
+                    break
+            replaced = await self.call(self._is_replaced)
+        except StoreError as error:
+            return Health(
+                False, 0, [Finding("error", "connection", str(error), "Check the file, its folder and the disk.")]
+            )
+        if not replaced:
+            return Health(
+                True, seconds, [Finding("ok", "persistence", "every claim is synced to disk before it is forwarded")]
+            )
+        if not self._alarmed:
+            self._alarmed = True
+            self._observer.store_lost_records()
+        return Health(True, seconds, [Finding("error", "data loss", _REPLACED, "Restore the file, then restart.")])
+
+    async def _query(self, sql: str, values: tuple[Any, ...]) -> list[Any]:
+        return await self.call(lambda: self._db.execute(sql, values).fetchall())
+
+    def _connect(self) -> None:
+        if not self._path.exists():
+            if not self._serving:
+                raise StoreError(
+                    f"there is no store at {self._path}; `idemgw serve` creates it, so check -c and --store"
+                )
+            self._path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+            self._path.touch(mode=0o600)  # records hold answers
+        self._inode = self._path.stat().st_ino
+        self._db = db = apsw.Connection(str(self._path), apsw.SQLITE_OPEN_READWRITE)
+        db.set_busy_timeout(int(self._timeout * 1000))
+        is_new = "SELECT NOT EXISTS (SELECT 1 FROM sqlite_schema)"
+        if self._serving and db.execute(is_new).get:
+            self._transaction(lambda: db.execute(is_new).get and db.execute(_SCHEMA))
+        if db.pragma("application_id") != _APPLICATION_ID:
+            raise StoreError(f"{self._path} is not an idemgw store; name another file")
+        if db.pragma("user_version") != 1:
+            raise StoreError(f"{self._path} was written by a newer release; upgrade the gateway")
+        self._use_wal()
+        db.pragma("synchronous", "FULL")  # NORMAL can lose a claim on power loss
+        db.pragma("secure_delete", "ON")  # a redacted answer must not linger in free pages
+        db.pragma("journal_size_limit", 64 << 20)
+
+    def _use_wal(self) -> None:
+        """This change does not wait for locks by itself, and gateways may start together."""
+        give_up_at = time.monotonic() + self._timeout
+        while True:
+            try:
+                self._db.pragma("journal_mode", "WAL")
+                return
+            except apsw.BusyError:
+                if time.monotonic() > give_up_at:
+                    raise
+                time.sleep(0.02)
+
+    def _is_replaced(self) -> bool:
+        try:
+            return os.stat(self._path).st_ino != self._inode
+        except FileNotFoundError:
+            return True
+
+    def _transaction(self, work: Callable[[], T], begin: str = "BEGIN IMMEDIATE") -> T:
+        self._db.execute(begin)  # a deferred one that turns into a write would fail without waiting
+        try:
+            result = work()
+            self._db.execute("COMMIT")
+            return result
+        finally:
+            if self._db.in_transaction:
+                self._db.execute("ROLLBACK")
+
+    def _purge(self) -> int:
+        self._db.execute(
+            "DELETE FROM records WHERE rowid IN (SELECT rowid FROM records WHERE expires_at <= ? LIMIT ?)",
+            (_now(), _PURGED_AT_ONCE),
+        )
+        return self._db.changes()
+
+    def apply(self, batch: list[Operation]) -> list[Seen | str]:
+        """The results of as many operations as fit in one reply; text is a refusal."""
+        if any(operation.version for operation in batch):
+            try:
+                return self._transaction(lambda: self._apply(batch, _REPLACED if self._is_replaced() else ""))
+            except (apsw.BusyError, apsw.FullError) as error:  # replays need no write, so they go on
+                refusal = f"SQLite store {self._path}: {error}"
+                return self._transaction(lambda: self._apply(batch, refusal), "BEGIN")
+        return self._transaction(lambda: self._apply(batch, ""), "BEGIN")
+
+    def _apply(self, batch: list[Operation], refusal: str) -> list[Seen | str]:
+        now, room, execute = _now(), BATCH_BYTES, self._db.cursor().execute
+        results: list[Seen | str] = []
+        for operation in batch:
+            rows: list[Any] = execute(_READ, (operation.id, now)).fetchall()
+            version = rows[0][0] if rows else ABSENT
+            if not operation.version or version not in (operation.expected, operation.version):
+                results.append(Seen(now, False, *rows[0]) if rows else Seen(now))
+                if rows and (room := room - len(rows[0][2])) < 0:
+                    break
+            elif refusal:
+                results.append(refusal)
+            else:
+                when = now + operation.milliseconds
+                times = (None, when) if operation.indexed else (when, None)
+                execute(_WRITE, (operation.id, self._namespace, operation.version, now, *times, operation.data))
+                results.append(Seen(now, True, operation.version, now))
+        return results
+
+
+class _Writer(Batcher):
+    def __init__(self, store: SqliteStore, observer: Observer) -> None:
+        super().__init__(observer)
+        self._store = store
+
+    async def _execute(self, batch: list[Operation]) -> None:
+        try:
+            results = await self._store.call(self._store.apply, batch)
+        except StoreError as error:
+            for operation in batch:
+                operation.fail(str(error), maybe_written=error.maybe_written)
+            return
+        for operation, result in zip(batch, results, strict=False):
+            if isinstance(result, str):
+                operation.fail(result)
+            else:
+                operation.finish(result)
+        for operation in batch[len(results) :]:
+            self.submit(operation)

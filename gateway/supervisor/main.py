@@ -1,0 +1,144 @@
+"""The supervisor's event loop."""
+
+import asyncio
+import contextlib
+import os
+import signal
+import socket
+from collections.abc import Callable
+
+from gateway import __version__
+from gateway.admin import Admin, Status
+from gateway.config import Config, ConfigError
+from gateway.config.certificates import tls_context
+from gateway.config.values import Address
+from gateway.ledger import Ledger
+from gateway.store import Health, StoreError
+from gateway.supervisor.reloading import FileWatch, objections
+from gateway.supervisor.workers import Workers
+from gateway.telemetry import log, metrics
+from gateway.telemetry.store_watch import StoreWatch
+from gateway.worker import Worker, is_asked_to_drain, keep_checking, open_ledger
+
+_FILE_POLL_SECONDS = 0.5
+_CENSUS_SECONDS = 1
+
+
+class Supervisor:
+    def __init__(self, config: Config, reload: Callable[[], Config], workers: int) -> None:
+        self._config = config
+        self._load = reload
+        self._count = workers
+        self._files = FileWatch(config.files)
+        self._watch = StoreWatch()
+        self._stop, self._hangup = asyncio.Event(), asyncio.Event()
+        self._ledger: Ledger
+        self._status: Status
+        self._workers: Worker | Workers
+
+    async def run(self, listening: socket.socket, admin_socket: socket.socket) -> None:
+        config, loop = self._config, asyncio.get_running_loop()
+        for number in (signal.SIGTERM, signal.SIGINT):
+            loop.add_signal_handler(number, self._on_stop_signal, number)
+        loop.add_signal_handler(signal.SIGHUP, self._hangup.set)
+        tls_context(config)
+        log.start(config.log.format, shared=self._count > 1)
+        metrics.start()
+        metrics.CONFIG.labels(config.digest).set(1)
+        metrics.RELOAD_OK.set(1)
+        addresses = [_address(listening), _address(admin_socket)]
+        async with contextlib.AsyncExitStack() as stack:
+            stack.callback(log.finish)
+            self._ledger = ledger = await open_ledger(config, self._watch)
+            stack.push_async_callback(ledger.shelf.store.close)
+            self._workers = Worker(config, ledger) if self._count == 1 else Workers(config, self._count)
+            self._status = Status(
+                config, ledger, await ledger.shelf.store.check(), self._is_ready, self._workers.publish_gauges
+            )
+            self._checked(self._status.health)
+            await self._workers.start(listening)
+            admin = Admin(self._status)
+            await admin.start(admin_socket)
+            stack.push_async_callback(admin.close)
+            for work in (keep_checking(ledger, self._checked), self._keep_counting(), self._keep_reloading()):
+                stack.callback(asyncio.create_task(work).cancel)
+            log.event(
+                "started",
+                version=__version__,
+                listen=addresses[0],
+                admin=addresses[1],
+                upstream=str(config.upstream),
+                store=config.store.location,
+                routes=len(config.routes),
+                workers=self._count,
+                pid=os.getpid(),
+            )
+            await self._stop.wait()
+            log.event("draining", seconds=self._config.drain_seconds)
+            await self._workers.stop()
+            log.event("stopped")
+
+    def _on_stop_signal(self, number: int) -> None:
+        if self._stop.is_set() and number == signal.SIGINT:  # a second Ctrl-C; running calls become unknown
+            log.finish(0.2)
+            os._exit(130)
+        self._stop.set()
+
+    def _is_ready(self) -> bool:
+        """Not tied to the store or the backend: pass-through and replays go on without one of them."""
+        is_serving = not isinstance(self._workers, Workers) or self._workers.is_serving
+        return is_serving and not self._stop.is_set() and not is_asked_to_drain(self._config)
+
+    def _checked(self, health: Health) -> None:
+        self._status.health = health
+        self._watch.checked(health)
+
+    async def _keep_counting(self) -> None:
+        while True:
+            with contextlib.suppress(StoreError):  # the check reports it
+                self._status.census = await self._ledger.shelf.store.census()
+                self._watch.counted(self._status.census)
+            await asyncio.sleep(_CENSUS_SECONDS)
+
+    async def _keep_reloading(self) -> None:
+        while not self._stop.is_set():
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(self._hangup.wait(), _FILE_POLL_SECONDS)
+            if self._hangup.is_set() or self._files.has_changed():
+                self._hangup.clear()
+                await self._reload()
+
+    async def _reload(self) -> None:
+        old = self._config
+        self._files = FileWatch(old.files)  # before reading, so that a change during it is not missed
+        try:
+            new = await asyncio.to_thread(self._load)
+            if reasons := list(objections(old, new)):
+                raise ConfigError("\n".join(reasons))
+            tls_context(new)
+            self._workers.configure(new)
+        except Exception as error:
+            if not isinstance(error, ConfigError):
+                log.failure("reload", error)
+            metrics.RELOADS.labels("refused").inc()
+            metrics.RELOAD_OK.set(0)
+            log.event(
+                "reload_refused", "error", errors=str(error).splitlines(), message="the old settings stay in force"
+            )
+            return
+        self._config = self._status.config = new
+        self._ledger.shelf.use_keys(new.store)
+        if new.files != old.files:
+            self._files = FileWatch(new.files)
+        log.start(new.log.format)
+        metrics.CONFIG.labels(old.digest).set(0)
+        if self._count == 1:  # with several workers a series cannot be removed
+            metrics.CONFIG.clear()
+        metrics.CONFIG.labels(new.digest).set(1)
+        metrics.RELOADS.labels("applied").inc()
+        metrics.RELOAD_OK.set(1)
+        log.event("reloaded", hash=new.digest, routes=len(new.routes))
+
+
+def _address(listening: socket.socket) -> str:
+    return str(Address(*listening.getsockname()[:2]))

@@ -1,0 +1,1 @@
+"""Metrics, logs and traces. One `Report` for each request feeds all three."""

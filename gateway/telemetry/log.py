@@ -1,0 +1,135 @@
+"""Lines on standard output, as JSON or for a terminal. A thread writes them, so a slow reader stalls nothing."""
+
+import asyncio
+import contextlib
+import logging
+import os
+import queue
+import re
+import select
+import stat
+import threading
+import traceback
+from collections.abc import Iterator
+from datetime import UTC, datetime
+from typing import Any
+
+import msgspec
+
+from gateway.telemetry import metrics
+
+_FLUSH_SECONDS = 0.05
+_MOST_BATCHES = 200
+_STDOUT = 1
+_COLOURS = {"info": "2", "warning": "33", "error": "31"}
+
+_encode = msgspec.json.Encoder().encode
+_encode_lines = msgspec.json.Encoder().encode_lines
+_lines: list[Any] = []
+_batches: queue.Queue[bytes] = queue.Queue(_MOST_BATCHES)
+_as_text = False
+_writer: threading.Thread | None = None
+
+
+def start(form: str, *, shared: bool = False) -> None:
+    """Until this is called, lines are dropped. `shared` is for when other processes write to the same output."""
+    global _as_text, _writer
+    _as_text = form == "text" or (form == "auto" and os.isatty(_STDOUT))
+    if not _writer:
+        _writer = threading.Thread(target=_write_batches, args=(shared,), name="log", daemon=True)
+        _writer.start()
+        logging.basicConfig(handlers=[_LibraryHandler()], level=logging.WARNING, force=True)
+
+
+def event(name: str, level: str = "info", /, **fields: Any) -> None:
+    line({"time": datetime.now(UTC), "level": level, "event": name, **fields})
+    flush()
+
+
+def failure(where: str, error: BaseException) -> None:
+    """A fault of our own. The error's message is left out, as it could quote a request."""
+    frames = [
+        f"{os.path.basename(frame.filename)}:{frame.lineno}" for frame in traceback.extract_tb(error.__traceback__)
+    ]
+    event("internal_error", "error", where=where, error=type(error).__name__, frames=frames[-8:])
+
+
+def line(fields: Any) -> None:
+    """Written with the others of the next few milliseconds."""
+    if not _lines:
+        with contextlib.suppress(RuntimeError):  # with no loop, the caller flushes
+            asyncio.get_running_loop().call_later(_FLUSH_SECONDS, flush)
+    _lines.append(fields)
+
+
+def flush() -> None:
+    global _lines
+    lines, _lines = _lines, []
+    if lines and _writer:
+        try:
+            _batches.put_nowait("".join(map(_text, lines)).encode() if _as_text else _json(lines))
+        except queue.Full:
+            metrics.DROPPED_LINES.inc(len(lines))
+
+
+def finish(seconds: float = 2) -> None:
+    flush()
+    with _batches.all_tasks_done:
+        _batches.all_tasks_done.wait_for(lambda: not _batches.unfinished_tasks, seconds)
+
+
+def _json(lines: list[Any]) -> bytes:
+    try:
+        return _encode_lines(lines)
+    except UnicodeEncodeError:  # a file name or variable that is not UTF-8
+        return b"".join(_encode({"event": "unprintable", "line": ascii(fields)}) + b"\n" for fields in lines)
+
+
+def _text(fields: Any) -> str:
+    values = msgspec.to_builtins(fields, builtin_types=[datetime])
+    when, level, name = values.pop("time").astimezone(), values.pop("level"), values.pop("event")
+    if name == "request":
+        name = " ".join(_word(values.pop(field, "")) for field in ("status", "decision", "method", "path"))
+    start = f"{when:%H:%M:%S} {level:<7}"
+    if os.isatty(_STDOUT) and not os.environ.get("NO_COLOR"):
+        start, name = f"\x1b[{_COLOURS[level]}m{start}\x1b[0m", f"\x1b[1m{name}\x1b[0m"
+    return " ".join([start, name, *(f"{field}={_word(value)}" for field, value in values.items())]) + "\n"
+
+
+def _word(value: object) -> str:
+    """Anything but a plain word is quoted, so that text from a request cannot forge a line or drive the terminal."""
+    text = str(value)
+    return text if re.fullmatch(r"[!#-<>-~]+", text) else ascii(value)
+
+
+def _write_batches(shared: bool) -> None:
+    whole_lines_only = shared and not stat.S_ISREG(os.fstat(_STDOUT).st_mode)
+    while True:
+        batch = _batches.get()
+        with contextlib.suppress(OSError):  # a closed or full output must not stop the gateway
+            for piece in _atomic_pieces(batch) if whole_lines_only else [batch]:
+                while piece:
+                    try:
+                        piece = piece[os.write(_STDOUT, piece) :]
+                    except BlockingIOError:
+                        select.select([], [_STDOUT], [])
+        _batches.task_done()
+
+
+def _atomic_pieces(batch: bytes) -> Iterator[bytes]:
+    """A pipe keeps a write in one piece only up to PIPE_BUF."""
+    start = 0
+    while start < len(batch):
+        end = batch.rfind(b"\n", start, start + select.PIPE_BUF) + 1 or batch.index(b"\n", start) + 1
+        yield batch[start:end]
+        start = end
+
+
+class _LibraryHandler(logging.Handler):
+    """Libraries' messages without their arguments, which can quote a request."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        if record.exc_info and record.exc_info[1]:
+            failure(record.name, record.exc_info[1])
+        else:
+            event("library", "warning", logger=record.name, message=str(record.msg).partition("\n")[0][:200])
