@@ -76,6 +76,8 @@ class Reader:
             ) from None
         except yaml.YAMLError:
             raise self._fatal(1, "not YAML text; save the file as UTF-8") from None
+        except (ValueError, OverflowError):
+            raise self._fatal(1, "not valid YAML: a backslash escape names no character; use single quotes") from None
         except RecursionError:
             raise self._fatal(1, "nested too deeply") from None
         return None if node is None else self._convert(node, 0)

@@ -1,5 +1,6 @@
 """The settings of the gateway as a whole."""
 
+import os
 import re
 from pathlib import Path
 from typing import Annotated, Literal, Self
@@ -25,6 +26,7 @@ from gateway.config.values import (
     Text,
     WebUrl,
     setting,
+    split_url,
 )
 
 SQLITE = "sqlite:///"
@@ -35,14 +37,10 @@ def _store_url(secret: SecretStr, info: ValidationInfo) -> SecretStr:
     if text.lower().startswith(SQLITE) and (name := text[len(SQLITE) :]):
         if name.startswith(":memory:"):
             raise ValueError("records must outlive the process; name a file")
-        return SecretStr(f"{SQLITE}{info.context.base / Path(name).expanduser()}")  # type: ignore[union-attr]
-    try:
-        url = urlsplit(text)
-        is_redis = url.scheme in ("redis", "rediss") and url.hostname and url.port != 0
-        if is_redis and re.fullmatch(r"/?[0-9]*", url.path) and not (url.query or url.fragment):
-            return SecretStr(text)
-    except ValueError:
-        pass  # its message could quote a password
+        return SecretStr(f"{SQLITE}{info.context.base / os.path.expanduser(name)}")  # type: ignore[union-attr]
+    url = split_url(text, "redis", "rediss")
+    if url and re.fullmatch(r"/?[0-9]*", url.path) and not (url.query or url.fragment):
+        return SecretStr(text)
     raise ValueError(
         "expected sqlite:///FILE or redis[s]://[USER:PASSWORD@]HOST[:PORT][/DB], with no query; "
         "percent-encode the password, or give it as `store.password`"

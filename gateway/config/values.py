@@ -2,12 +2,14 @@
 
 import base64
 import binascii
+import contextlib
 import ipaddress
+import os
 import re
 from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, Any, NamedTuple, TypeVar
-from urllib.parse import urlsplit
+from urllib.parse import SplitResult, urlsplit
 
 import jsonpath_rfc9535
 from pydantic import (
@@ -117,20 +119,27 @@ class Origin(NamedTuple):
         return f"unix://{self.host}" if self.scheme == "unix" else f"{self.scheme}://{Address(self.host, self.port)}"
 
 
+def split_url(text: str, *schemes: str) -> SplitResult | None:
+    with contextlib.suppress(ValueError):  # its message could quote a password
+        url = urlsplit(text)
+        if url.scheme in schemes and url.hostname and url.port != 0 and " " not in url.hostname:
+            return url
+    return None
+
+
 def parse_origin(text: str) -> Origin:
     if text.lower().startswith("unix:///"):
         return Origin("unix", text[len("unix://") :], 0)
-    url = urlsplit(text)
-    if url.scheme not in ("http", "https") or not url.hostname or " " in text:
-        raise ValueError("expected a URL such as http://127.0.0.1:3000, https://api.internal or unix:///run/app.sock")
+    url = split_url(text, "http", "https")
+    if not url:
+        raise ValueError("expected a URL such as http://127.0.0.1:3000, https://HOST[:port] or unix:///run/app.sock")
     if url.path.strip("/") or url.query or url.fragment or url.username is not None:
         raise ValueError("give only the scheme, host and port; requests keep their own path and credentials")
     return Origin(url.scheme, url.hostname, url.port or (443 if url.scheme == "https" else 80))
 
 
 def _parse_web_url(text: str) -> str:
-    url = urlsplit(text)
-    if url.scheme not in ("http", "https") or not url.hostname:
+    if not split_url(text, "http", "https"):
         raise ValueError("expected an http:// or https:// URL")
     return text
 
@@ -144,7 +153,7 @@ def _parse_token(text: str) -> str:
 def _parse_json_path(text: str) -> str:
     try:
         jsonpath_rfc9535.compile(text)
-    except jsonpath_rfc9535.JSONPathError as error:
+    except (jsonpath_rfc9535.JSONPathError, OverflowError, RecursionError) as error:
         raise ValueError(f"{text!r} is not a JSONPath ({error}); write one such as $.amount or $['a-b']") from None
     return text
 
@@ -172,7 +181,7 @@ def _existing_file(value: object, info: ValidationInfo) -> Path:
     if not isinstance(value, str) or not value:
         raise ValueError("expected the path of a file")
     folder: Folder = info.context  # type: ignore[assignment]
-    path = folder.base / Path(value).expanduser()
+    path = folder.base / os.path.expanduser(value)
     try:
         path.open("rb").close()
     except OSError as error:
