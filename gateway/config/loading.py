@@ -45,7 +45,10 @@ def load(
     for name, value in (flags or {}).items():
         if value is not None:
             _override(top, name, value, Place("--" + name.replace(".", "-")))
-    if file is None:
+    if environment.get("IDEMGW_REQUIRE_STORE", "0") not in ("", "0") and not _names_store(top):
+        text = "name the store with IDEMGW_STORE or `store`: replicas with their own files would not protect each other"
+        complaints.append(Complaint(top.place, text))
+    elif file is None and not _names_store(top):
         _default_store(top)
     digest = hashlib.sha256(repr(_masked(top)).encode("utf-8", "replace")).hexdigest()[:12]
     tables = list(_route_tables(top, complaints))
@@ -132,10 +135,13 @@ def _state_folder(environment: Mapping[str, str]) -> Path:
     return (state if state.is_absolute() else Path(os.path.expanduser("~/.local/state"))) / "idemgw"
 
 
+def _names_store(top: Table) -> bool:
+    store = top.get("store")
+    return bool({"url", "file"} & store.keys() if isinstance(store, dict) else store)
+
+
 def _default_store(top: Table) -> None:
     """With no file there is one store for each upstream, wherever the command is run."""
-    if "url" in top.get("store", {}):
-        return
     try:
         origin = parse_origin(str(top.get("upstream")))
     except ValueError:

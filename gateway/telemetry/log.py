@@ -20,7 +20,6 @@ from gateway.telemetry import metrics
 
 _FLUSH_SECONDS = 0.05
 _MOST_BATCHES = 200
-_STDOUT = 1
 _COLOURS = {"info": "2", "warning": "33", "error": "31"}
 
 _encode = msgspec.json.Encoder().encode
@@ -28,13 +27,15 @@ _encode_lines = msgspec.json.Encoder().encode_lines
 _lines: list[Any] = []
 _batches: queue.Queue[bytes] = queue.Queue(_MOST_BATCHES)
 _as_text = False
+_output = 1
 _writer: threading.Thread | None = None
 
 
-def start(form: str, *, shared: bool = False) -> None:
+def start(form: str, *, shared: bool = False, stderr: bool = False) -> None:
     """Until this is called, lines are dropped. `shared` is for when other processes write to the same output."""
-    global _as_text, _writer
-    _as_text = form == "text" or (form == "auto" and os.isatty(_STDOUT))
+    global _as_text, _output, _writer
+    _output = 2 if stderr else 1
+    _as_text = form == "text" or (form == "auto" and os.isatty(_output))
     if not _writer:
         _writer = threading.Thread(target=_write_batches, args=(shared,), name="log", daemon=True)
         _writer.start()
@@ -91,7 +92,7 @@ def _text(fields: Any) -> str:
     if name == "request":
         name = " ".join(_word(values.pop(field, "")) for field in ("status", "decision", "method", "path"))
     start = f"{when:%H:%M:%S} {level:<7}"
-    if os.isatty(_STDOUT) and not os.environ.get("NO_COLOR"):
+    if os.isatty(_output) and not os.environ.get("NO_COLOR"):
         start, name = f"\x1b[{_COLOURS[level]}m{start}\x1b[0m", f"\x1b[1m{name}\x1b[0m"
     return " ".join([start, name, *(f"{field}={_word(value)}" for field, value in values.items())]) + "\n"
 
@@ -103,16 +104,16 @@ def _word(value: object) -> str:
 
 
 def _write_batches(shared: bool) -> None:
-    whole_lines_only = shared and not stat.S_ISREG(os.fstat(_STDOUT).st_mode)
+    whole_lines_only = shared and not stat.S_ISREG(os.fstat(_output).st_mode)
     while True:
         batch = _batches.get()
         with contextlib.suppress(OSError):  # a closed or full output must not stop the gateway
             for piece in _atomic_pieces(batch) if whole_lines_only else [batch]:
                 while piece:
                     try:
-                        piece = piece[os.write(_STDOUT, piece) :]
+                        piece = piece[os.write(_output, piece) :]
                     except BlockingIOError:
-                        select.select([], [_STDOUT], [])
+                        select.select([], [_output], [])
         _batches.task_done()
 
 
