@@ -3,7 +3,6 @@
 import difflib
 import hashlib
 import os
-import typing
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
@@ -16,7 +15,7 @@ from gateway.config.document import Complaint, Items, Place, Reader, Table, loca
 from gateway.config.presets import preset
 from gateway.config.route import Inherited, Route
 from gateway.config.schema import SQLITE, Config, Settings
-from gateway.config.values import Folder, Section, parse_origin
+from gateway.config.values import Folder, Section, parse_origin, section_in
 
 S = TypeVar("S", bound=Section)
 
@@ -77,7 +76,7 @@ def variables() -> dict[str, str]:
     """The dotted name of the setting behind each variable."""
     names = [*Settings.model_fields, "defaults", "routes"]
     for name, field in Settings.model_fields.items():
-        if name not in _STRUCTURED and (section := _section_in(field.annotation)):
+        if name not in _STRUCTURED and (section := section_in(field.annotation)):
             names += [f"{name}.{inner}" for inner in section.model_fields]
     return {"IDEMGW_" + name.replace(".", "_").upper(): name for name in names}
 
@@ -244,14 +243,8 @@ def _names(section: type[Section]) -> list[str]:
 
 def _section_at(model: type[Section] | None, path: Sequence[str]) -> type[Section] | None:
     for step in path:
-        model = _section_in(model.model_fields[step].annotation) if model and step in model.model_fields else None
+        model = section_in(model.model_fields[step].annotation) if model and step in model.model_fields else None
     return model
-
-
-def _section_in(annotation: Any) -> type[Section] | None:
-    if isinstance(annotation, type) and issubclass(annotation, Section):
-        return annotation
-    return next(filter(None, map(_section_in, typing.get_args(annotation))), None)
 
 
 def _masked(value: Any, name: str = "") -> Any:

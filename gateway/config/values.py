@@ -8,7 +8,7 @@ import os
 import re
 from collections.abc import Callable
 from pathlib import Path
-from typing import Annotated, Any, NamedTuple, TypeVar
+from typing import Annotated, Any, NamedTuple, TypeVar, get_args
 from urllib.parse import SplitResult, urlsplit
 
 import jsonpath_rfc9535
@@ -32,6 +32,12 @@ T = TypeVar("T")
 
 class Section(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, validate_default=True, defer_build=True)
+
+
+def section_in(annotation: Any) -> type[Section] | None:
+    if isinstance(annotation, type) and issubclass(annotation, Section):
+        return annotation
+    return next(filter(None, map(section_in, get_args(annotation))), None)
 
 
 def setting(default: Any, description: str) -> Any:
@@ -242,7 +248,12 @@ Statuses = Annotated[
     frozenset[int], PlainValidator(_statuses), WithJsonSchema({"anyOf": [{"type": "array", "items": _STATUS}, _STATUS]})
 ]
 File = Annotated[Path, PlainValidator(_existing_file), WithJsonSchema({"type": "string", "title": "file"})]
-SECRET_SCHEMA = {"type": ["string", "object"], "title": "secret", "properties": {"file": {"type": "string"}}}
+SECRET_SCHEMA = {
+    "type": ["string", "object"],
+    "title": "secret",
+    "properties": {"file": {"type": "string"}},
+    "additionalProperties": False,
+}
 Secret = Annotated[SecretStr, PlainValidator(_secret), WithJsonSchema(SECRET_SCHEMA)]
 EncryptionKey = Annotated[Secret, AfterValidator(_encryption_key)]
 
@@ -263,4 +274,4 @@ class Shorthand:
     def __get_pydantic_json_schema__(self, schema: Any, handler: Any) -> dict[str, Any]:
         section = handler(schema)
         main = handler.resolve_ref_schema(section)["properties"][self.main]
-        return {"anyOf": [section, {key: main[key] for key in ("type", "anyOf", "title") if key in main}]}
+        return {"anyOf": [section, {key: main[key] for key in main if key not in ("default", "description")}]}

@@ -1,0 +1,45 @@
+PYTHON ?= python3
+BIN := .venv/bin
+
+.PHONY: run test lint docs bench chaos clean
+
+run: .venv/.run
+	$(BIN)/idemgw demo
+
+test: lint
+	.ci/need redis-server curl node npm chromium php prometheus webhook systemd-analyze
+	npm install --prefix tests/node --no-package-lock --no-audit --no-fund --ignore-scripts --loglevel error
+	$(BIN)/pytest -q -n 4 --dist loadfile
+
+lint: .venv/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+docs: .venv/.dev
+	$(BIN)/python docs/generate.py
+
+bench: .venv/.bench
+	.ci/need redis-server wrk nginx nginx-lua
+	$(BIN)/python -m bench $(ARGS)
+
+chaos: .venv/.dev
+	.ci/need redis-server
+	$(BIN)/python -m chaos $(ARGS)
+
+clean:
+	rm -rf .venv .mypy_cache .ruff_cache .pytest_cache .import_linter_cache tests/node/node_modules
+
+$(BIN)/pip:
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "idemgw needs Python 3.11 or later; try make PYTHON=python3.11")'
+	@$(PYTHON) -c 'import ensurepip' 2>/dev/null || .ci/need venv
+	$(PYTHON) -m venv .venv
+
+.venv/.run: pyproject.toml | $(BIN)/pip
+	$(BIN)/pip install --quiet --editable .
+	touch $@
+
+.venv/.dev .venv/.bench: .venv/.%: pyproject.toml | $(BIN)/pip
+	$(BIN)/pip install --quiet --editable '.[$*]'
+	touch $@

@@ -1,0 +1,136 @@
+"""Rewrites the parts of the docs that come from the code. Run it with `make docs`."""
+
+import json
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import yaml
+from pydantic.json_schema import GenerateJsonSchema, models_json_schema
+
+from gateway.config.loading import variables
+from gateway.config.route import Inherited, Route
+from gateway.config.schema import Settings
+from gateway.config.values import Section, section_in
+from gateway.problems import KINDS
+from gateway.records.states import TRANSITIONS
+
+ROOT = Path(__file__).parent.parent
+_GENERATED = re.compile(r"(<!-- generated: (\w+) -->\n).*?(<!-- end -->)", re.DOTALL)
+_VARIABLE = {"type": "string", "pattern": r"\$\{"}
+
+
+class _Schema(GenerateJsonSchema):
+    def field_title_should_be_set(self, schema: Any) -> bool:
+        return False
+
+    def default_schema(self, schema: Any) -> Any:
+        """As it is written, not as it is parsed."""
+        return {**self.generate_inner(schema["schema"]), "default": schema["default"]}
+
+
+def definitions() -> dict[str, Any]:
+    models = [(Settings, "validation"), (Route, "validation")]
+    return dict(models_json_schema(models, schema_generator=_Schema)[1]["$defs"])
+
+
+def json_schema() -> str:
+    found = definitions()
+    for section in found.values():
+        section.pop("description", None)
+        for field in section["properties"].values():
+            if field.get("type") in ("boolean", "integer") or "enum" in field:
+                field["anyOf"] = [{name: field.pop(name) for name in ("type", "enum") if name in field}, _VARIABLE]
+    top, route = found.pop("Settings"), found["Route"]
+    route["required"] = ["match"]
+    del top["required"]  # a flag or a variable may give `upstream`
+    for section in (top, route):
+        section["properties"]["caller"]["anyOf"].append({"const": "none"})
+    shared = {name: {"$ref": f"#/$defs/Route/properties/{name}"} for name in route["properties"]}
+    del shared["match"], shared["name"]
+    top["properties"]["defaults"] = {"type": "object", "properties": shared, "additionalProperties": False}
+    patterns = {"$ref": "#/$defs/Route/properties/match"}
+    top["properties"]["routes"] = {"type": "array", "items": {"anyOf": [patterns, {"$ref": "#/$defs/Route"}]}}
+    head = {"$schema": "https://json-schema.org/draft/2020-12/schema"}
+    return json.dumps({**head, **top, "title": "idemgw configuration", "$defs": found}, indent=2) + "\n"
+
+
+def _kind(field: dict[str, Any]) -> str:
+    if "enum" in field or "const" in field:
+        return ", ".join(f"`{value}`" for value in field.get("enum", [field.get("const")]))
+    if "$ref" in field:
+        return "section"
+    if "anyOf" in field:
+        options = [option for option in field["anyOf"] if option.get("type") != "null"]
+        is_one_or_more = options[0].get("type") == "array"
+        return " or ".join(map(_kind, options[:1] if is_one_or_more else options))
+    if field.get("type") == "array":
+        return f"list of {_kind(field['items'])}"
+    return str(field.get("title") or {"object": "mapping"}.get(field["type"], field["type"]))
+
+
+def _rows(model: type[Section], found: dict[str, Any], names: list[str], prefix: str = "") -> Iterator[list[str]]:
+    for name in names:
+        field = model.model_fields[name]
+        described = found[model.__name__]["properties"][field.alias or name]
+        default = "required" if field.is_required() else ""
+        if not default and field.default not in (None, [], {}):
+            default = "`{}`".format(
+                yaml.safe_dump([field.default], default_flow_style=True, width=999).strip()[1:-1].strip("'")
+            )
+        yield [f"`{prefix}{field.alias or name}`", _kind(described), default, field.description or ""]
+        if inner := section_in(field.annotation):
+            own = [
+                inner_name
+                for inner_name in inner.model_fields
+                if name != "parts" or inner_name not in model.model_fields
+            ]
+            yield from _rows(inner, found, own, f"{prefix}{name}.")
+
+
+def _table(columns: list[str], rows: Iterator[list[str]]) -> str:
+    return "".join(f"| {' | '.join(row)} |\n" for row in [columns, ["---"] * len(columns), *rows])
+
+
+def _state_diagram() -> str:
+    lines = ["```mermaid", "stateDiagram-v2", "    [*] --> released: no record"]
+    for state, changes in TRANSITIONS.items():
+        for target in dict.fromkeys(changes.values()):
+            events = ", ".join(event.name.lower() for event, reached in changes.items() if reached is target)
+            lines.append(f"    {state.label} --> {target.label}: {events}")
+    events_used = dict.fromkeys(event for changes in TRANSITIONS.values() for event in changes)
+    legend = _table(["Event", "Meaning"], ([f"`{event.name.lower()}`", event.value] for event in events_used))
+    return "\n".join([*lines, "```", "", legend])
+
+
+def pages() -> dict[Path, str]:
+    """Each generated file as it should be."""
+    found, shared = definitions(), list(Inherited.model_fields)
+
+    def settings(model: type[Section], names: list[str]) -> str:
+        return _table(["Setting", "Value", "Default", "Meaning"], _rows(model, found, names))
+
+    errors = (
+        [str(kind.status), f"`{code}`", "yes" if kind.retry_after else "no", kind.advice]
+        for code, kind in KINDS.items()
+    )
+    parts = {
+        "top": settings(Settings, [name for name in Settings.model_fields if name not in shared]),
+        "shared": settings(Settings, shared),
+        "route": settings(Route, [name for name in Route.model_fields if name not in shared]),
+        "variables": ", ".join(f"`{name}`" for name in sorted(variables())) + "\n",
+        "states": _state_diagram(),
+        "errors": _table(["Status", "`code`", "Retry helps", "What the client is told"], errors),
+    }
+    result = {ROOT / "config/schema.json": json_schema()}
+    for page in (ROOT / "docs").glob("*.md"):
+        text, count = _GENERATED.subn(lambda part: part[1] + parts[part[2]] + part[3], page.read_text("utf-8"))
+        if count:
+            result[page] = text
+    return result
+
+
+if __name__ == "__main__":
+    for path, content in pages().items():
+        path.write_text(content, "utf-8")

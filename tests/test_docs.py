@@ -1,0 +1,52 @@
+"""The docs agree with the code, and with each other."""
+
+import json
+import re
+import runpy
+from pathlib import Path
+
+import jsonschema
+import pytest
+import yaml
+
+ROOT = Path(__file__).parent.parent
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+SCHEMA = json.loads((ROOT / "config/schema.json").read_text())
+
+
+def test_generated_parts_are_current():
+    pages = runpy.run_path(str(ROOT / "docs/generate.py"))["pages"]()
+    assert {path.name for path in pages} >= {"schema.json", "configuration.md", "states.md", "clients.md"}
+    assert [path.name for path, text in pages.items() if path.read_text("utf-8") != text] == [], "run `make docs`"
+
+
+@pytest.mark.parametrize("example", sorted((ROOT / "config").glob("*.yaml")), ids=lambda path: path.name)
+def test_the_schema_accepts_the_examples(example):
+    assert list(jsonschema.Draft202012Validator(SCHEMA).iter_errors(yaml.safe_load(example.read_text()))) == []
+
+
+@pytest.mark.parametrize(
+    "text", ["upstrem: x", "routes: [{ttl: 1h}]", "defaults: {mode: on}", "store: {timout: 1s}", "defaults: {name: a}"]
+)
+def test_the_schema_rejects_mistakes(text):
+    assert not jsonschema.Draft202012Validator(SCHEMA).is_valid(yaml.safe_load(text))
+
+
+def anchors(page):
+    headings = re.findall(r"(?m)^#+ (.*)", page.read_text("utf-8"))
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda path: path.name)
+def test_links_lead_somewhere(page):
+    prose = re.sub(r"(?s)```.*?```|`[^`]*`", "", page.read_text("utf-8"))
+    for link in re.findall(r"\]\((?!https?:)([^)]+)\)", prose):
+        name, _, anchor = link.partition("#")
+        target = page.parent / name if name else page
+        assert target.exists(), link
+        assert not anchor or anchor in anchors(target), link
+
+
+def test_the_readme_lists_every_page():
+    readme = PAGES[0].read_text("utf-8")
+    assert [page.name for page in PAGES[1:] if f"(docs/{page.name})" not in readme] == []
