@@ -5,7 +5,7 @@ import json as jsonlib
 import socket
 from dataclasses import dataclass, field
 
-from .timing import PATIENCE
+from .timing import PATIENCE, in_background
 
 
 @dataclass
@@ -68,6 +68,10 @@ class Wire:
 
     def send(self, data):
         self.socket.sendall(data)
+
+    def send_in_background(self, data):
+        """For more bytes than the other side will read."""
+        return in_background(self.send, data)
 
     def read_until(self, ending=b"\r\n\r\n"):
         data = bytearray()

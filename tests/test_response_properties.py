@@ -1,0 +1,105 @@
+"""The backend's answer is read alike however the network splits it, and never believed when cut."""
+
+import asyncio
+import itertools
+import re
+import socket
+import time
+
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from gateway.upstream import Lost
+from gateway.upstream.connection import Connection
+
+_names = st.sampled_from([b"X-A", b"x-a", b"Set-Cookie", b"Content-Type", b"ETag"])
+_values = st.text('aZ :,="\xe9', max_size=8).map(lambda text: text.strip().encode("latin-1"))
+_pieces = st.sampled_from([b"\r\n", b"0\r\n\r\n", b"HTTP/1.1 200 OK\r\n\r\n"]) | st.binary(min_size=1, max_size=20)
+splits = st.lists(st.integers(1, 40), min_size=1, max_size=6)
+
+
+@st.composite
+def answers(draw, framings=("length", "chunked", "close")):
+    """The bytes on the wire, and the status, head and body that they mean."""
+    status = draw(st.sampled_from([200, 201, 302, 404, 500, 599]))
+    head = b"".join(b"%b: %b\r\n" % pair for pair in draw(st.lists(st.tuples(_names, _values), max_size=4)))
+    pieces = draw(st.lists(_pieces, max_size=3))
+    body = b"".join(pieces)
+    interim = draw(
+        st.sampled_from([b"", b"HTTP/1.1 100 Continue\r\n\r\n", b"HTTP/1.1 103 Hints\r\nLink: </a>\r\n\r\n"])
+    )
+    chunks = b"".join(b"%x;x=y\r\n%b\r\n" % (len(piece), piece) for piece in pieces)
+    rest = {
+        "length": b"Content-Length: %d\r\n\r\n%b" % (len(body), body),
+        "chunked": b"Transfer-Encoding: chunked\r\n\r\n%b0\r\nX-Trailer: t\r\n\r\n" % chunks,
+        "close": b"\r\n" + body,
+    }[draw(st.sampled_from(framings))]
+    return interim + b"HTTP/1.1 %d Why Not\r\n" % status + head + rest, (status, head, body)
+
+
+def receive(data, sizes, ending="close"):
+    """Feeds `data` in pieces of these sizes. Returns what was read, or None if it was lost, and if it can be reused."""
+
+    async def run():
+        idle, deadline = [], time.monotonic() + 30
+        connection = Connection(idle.append, tls=False)
+        near, far = socket.socketpair()
+        with far:
+            await asyncio.get_running_loop().create_connection(lambda: connection, sock=near)
+            exchange = connection.send("POST", b"POST / HTTP/1.1\r\n\r\n", b"", deadline)
+            offsets = itertools.accumulate(itertools.cycle(sizes), initial=0)
+            for start, end in itertools.takewhile(lambda span: span[0] < len(data), itertools.pairwise(offsets)):
+                connection.data_received(data[start:end])
+            reusable = bool(idle) and connection.is_sound()
+            if ending == "close":
+                connection.eof_received()
+            else:
+                connection.connection_lost(ConnectionResetError())
+            try:
+                await exchange.read(1 << 20, deadline)
+            except Lost:
+                return None, reusable
+            answer = exchange.answer()
+            return (answer.status, answer.head, answer.body), reusable
+
+    return asyncio.run(run())
+
+
+@settings(max_examples=200)
+@given(answers(), splits)
+def test_any_split_gives_the_same_answer(sample, sizes):
+    wire, meaning = sample
+    assert receive(wire, sizes)[0] == meaning
+
+
+@settings(max_examples=200)
+@given(answers(framings=("length", "chunked")), splits, st.sampled_from(["close", "reset"]), st.data())
+def test_an_answer_cut_anywhere_is_lost(sample, sizes, ending, data):
+    wire, _ = sample
+    missing = data.draw(st.integers(1, len(wire)))
+    assert receive(wire[:-missing], sizes, ending) == (None, False)
+
+
+@given(answers(framings=("close",)), splits)
+def test_an_unframed_answer_ended_by_a_reset_is_lost(sample, sizes):
+    assert receive(sample[0], sizes, "reset") == (None, False)
+
+
+@given(answers(framings=("length", "chunked")), splits, st.sampled_from([b"x", b"H", b"HTTP/1.1 200 OK\r\n\r\nx"]))
+def test_bytes_after_the_answer_leave_it_whole_and_end_the_connection(sample, sizes, stray):
+    wire, meaning = sample
+    assert receive(wire, sizes) == (meaning, True)
+    assert receive(wire + stray, sizes) == (meaning, False)
+
+
+@settings(max_examples=400)
+@given(
+    answers(), splits, st.data(), st.sampled_from([b"", b"\r", b"\n", b"\r\n", b"\0", b" ", b"\t", b":", b"\xff", b"("])
+)
+def test_a_damaged_answer_is_lost_or_fit_to_be_written_back(sample, sizes, data, damage):
+    wire = sample[0]
+    at = data.draw(st.integers(0, len(wire)))
+    read, _ = receive(wire[:at] + damage + wire[at + data.draw(st.integers(0, 1)) :], sizes)
+    if read:
+        assert 200 <= read[0] <= 999
+        assert re.fullmatch(rb"(?:[!#$%&'*+.^_`|~0-9A-Za-z-]+: [\t -~\x80-\xff]*\r\n)*", read[1])

@@ -1,0 +1,92 @@
+"""Which requests are guarded, by which route, and where they go."""
+
+import pytest
+
+from tests.support import Backend
+
+
+@pytest.fixture(scope="module")
+def other_backend():
+    with Backend() as running:
+        yield running
+
+
+@pytest.fixture(scope="module")
+def gateway(start_shared_gateway, backend, other_backend):
+    routes = [
+        "POST /payments",
+        {"match": "POST /orders/open/refunds", "mode": "pass"},
+        "POST /orders/{order}/refunds",
+        "PUT /files/{path...}",
+        "POST shop.example/cart",
+        {"match": ["POST /one", "DELETE /two/{id}"]},
+        {"match": "POST /elsewhere", "upstream": other_backend.url},
+        {"match": "GET /elsewhere", "upstream": other_backend.url, "mode": "pass"},
+    ]
+    return start_shared_gateway({"upstream": backend.url, "routes": routes})
+
+
+@pytest.mark.parametrize(
+    "target",
+    [
+        *("/payments/", "//payments", "/payments//", "/PAYMENTS", "/%70ayments", "/%50AYMENTS", "/./payments"),
+        *("/x/../payments", "/../payments", "/x/%2e%2E/payments", "/payments/.", "/payments;v=1", "/;x/payments"),
+        *("/x/..;/payments", "/payments?", "/payments?a=/b", "/%2Fpayments", "/payments%2F"),
+        *("/orders/7/refunds", "/Orders//7;a/refunds/", "/orders/a%2Fb/refunds", "/orders/%FF%0A/refunds"),
+    ],
+)
+def test_no_spelling_slips_past_a_route_and_each_is_forwarded_raw(gateway, backend, key, target):
+    assert [gateway.post(target, key).replayed for _ in range(2)] == [False, True]
+    assert backend.only_call(key).target == target
+
+
+@pytest.mark.parametrize("target", ["/payments#part", "http://127.0.0.1/payments", "HTTP://127.0.0.1//payments?a"])
+def test_fragments_and_absolute_targets_do_not_slip_past(gateway, backend, key, target):
+    assert [gateway.post(target, key).replayed for _ in range(2)] == [False, True]
+    assert backend.only_call(key).target.startswith("/")
+
+
+@pytest.mark.parametrize(
+    ("method", "target", "host", "guarded"),
+    [
+        ("GET", "/payments", "a.example", False),
+        ("PUT", "/payments", "a.example", False),
+        ("POST", "/payments/1", "a.example", False),
+        ("POST", "/paymentsx", "a.example", False),
+        ("POST", "/x?/payments", "a.example", False),
+        ("POST", "/orders/refunds", "a.example", False),
+        ("POST", "/orders/1/2/refunds", "a.example", False),
+        ("POST", "/orders/open/refunds", "a.example", False),
+        ("PUT", "/files/a/b/c", "a.example", True),
+        ("POST", "/cart", "shop.example", True),
+        ("POST", "/cart", "SHOP.example:8443", True),
+        ("POST", "/cart", "shop.example.", True),
+        ("POST", "/cart", "other.example", False),
+        ("POST", "/one", "a.example", True),
+        ("DELETE", "/two/1", "a.example", True),
+        ("DELETE", "/one", "a.example", False),
+    ],
+)
+def test_the_first_matching_route_decides(gateway, backend, key, method, target, host, guarded):
+    for _ in range(2):
+        assert gateway.request(method, target, key, headers={"Host": host}).status == 201
+    assert backend.effects(key) == (1 if guarded else 2)
+
+
+def test_a_route_may_have_its_own_upstream(gateway, backend, other_backend, key):
+    assert [gateway.post("/elsewhere", key).replayed for _ in range(2)] == [False, True]
+    gateway.get(f"/elsewhere?{key}")
+    assert [call.method for call in other_backend.calls(key)] == ["POST", "GET"]
+    assert backend.calls(key) == []
+
+
+@pytest.mark.parametrize("with_file", [True, False], ids=["file_without_routes", "no_file"])
+def test_without_routes_every_post_and_patch_with_a_key_is_guarded(start_gateway, backend, key, with_file):
+    flags = ["--upstream", backend.url, "--listen", "${LISTEN}", "--admin-listen", "${ADMIN_LISTEN}"]
+    gateway = start_gateway({"upstream": backend.url}) if with_file else start_gateway(None, *flags)
+    for method, target, effects in ("POST", "/", 1), ("PATCH", "/a/b", 1), ("PUT", "/a", 2), ("GET", "/a", 2):
+        for _ in range(2):
+            assert gateway.request(method, target, f"{key}-{method}").status == 201
+        assert backend.effects(f"{key}-{method}") == effects
+    assert [gateway.post("/a", body=f"keyless-{key}").status for _ in range(2)] == [201, 201]
+    assert backend.effects(f"keyless-{key}") == 2
