@@ -11,7 +11,7 @@ import sys
 from pathlib import Path
 from types import ModuleType
 
-from bench import compare
+from bench import compare, features, layers, memory, scale
 from bench.load import LOADS
 from bench.process import BenchError
 from bench.report import machine
@@ -22,6 +22,18 @@ def count(text: str) -> int:
     if not text.isdecimal() or int(text) < 1:
         raise argparse.ArgumentTypeError(f"{text!r} is not a whole number of 1 or more")
     return int(text)
+
+
+def minutes(text: str) -> float:
+    if not 0 < float(text) < float("inf"):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a number above 0")
+    return float(text)
+
+
+def feature(text: str) -> str:
+    if text not in features.FEATURES:
+        raise argparse.ArgumentTypeError(f"{text!r} is not one of {', '.join(features.FEATURES)}")
+    return text
 
 
 def output(text: str) -> Path:
@@ -55,6 +67,15 @@ def parse(arguments: list[str]) -> argparse.Namespace:
     own.add_argument("--no-latency", dest="latency", action="store_false", help="measure CPU time only")
     own.add_argument("--svg", type=output, metavar="FILE", help="also write the chart here")
 
+    own = part(features, seconds=(1, "time given to each case"))
+    own.add_argument("names", nargs="*", type=feature, metavar="NAME", help=f"any of {', '.join(features.FEATURES)}")
+    own = part(memory)
+    own.add_argument("--minutes", type=minutes, default=10, metavar="N", help="length of the soak (10)")
+    own = part(scale, settled=(1_000_000, "settled records"), unknown=(10_000, "unknown records"))
+    own.add_argument("--stores", nargs="+", choices=scale.STORES, default=list(scale.STORES))
+    own = part(layers, seconds=(10, "time spent sampling"), top=(3, "functions to list under each layer"))
+    own.add_argument("--load", choices=LOADS, default="first")
+
     if not arguments or (arguments[0].startswith("-") and arguments[0] not in ("-h", "--help")):
         arguments = ["compare", *arguments]
     return parser.parse_args(arguments)
@@ -72,6 +93,8 @@ def main() -> None:
         sys.exit(130)
     if options.json:
         options.json.write_text(json.dumps({"machine": machine(), **results}, indent=2) + "\n")
+    if results.get("failed"):
+        sys.exit("\n".join(f"bench: {name}: {error}" for name, error in results["failed"].items()))
 
 
 if __name__ == "__main__":

@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import time
 import uuid
-from collections.abc import AsyncIterator, Callable, Iterable, Mapping
+from collections.abc import AsyncIterator, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import cast
 
@@ -33,6 +33,12 @@ def post(
     """A guarded request, with a fresh UUID as its key unless one is given."""
     own = {"Content-Type": "application/json", "Content-Length": len(body), "Idempotency-Key": key or uuid.uuid4()}
     return head("POST", target, {**own, **(headers or {})}) + body
+
+
+def posts(target: str = "/refunds", body: bytes = REFUND, headers: Mapping[str, str] | None = None) -> Iterator[bytes]:
+    """First requests without end."""
+    while True:
+        yield post("", target, body, headers)
 
 
 @dataclass(slots=True)
@@ -120,15 +126,15 @@ async def connected(port: int, count: int = 1, seconds: float = 0) -> AsyncItera
 
 
 async def closed_loop(
-    pool: list[Connection], request: Callable[[], bytes], seconds: float, status: int = 201
+    pool: list[Connection], requests: Iterator[bytes], seconds: float = PATIENCE, status: int = 201
 ) -> list[float]:
-    """Each connection asks again as soon as it is answered, at least once. Returns every latency."""
+    """Each connection asks again as soon as it is answered, until time or requests run out. Returns every latency."""
     latencies: list[float] = []
     deadline = time.monotonic() + seconds
 
     async def keep_asking(connection: Connection) -> None:
-        while True:
-            latencies.append((await connection.ask(request(), status)).seconds)
+        for request in requests:
+            latencies.append((await connection.ask(request, status)).seconds)
             if time.monotonic() >= deadline:
                 return
 
@@ -137,11 +143,11 @@ async def closed_loop(
 
 
 async def hammer(
-    port: int, request: Callable[[], bytes], seconds: float, connections: int = 1, status: int = 201
+    port: int, requests: Iterator[bytes], seconds: float = PATIENCE, connections: int = 1, status: int = 201
 ) -> list[float]:
     """A closed loop on connections of its own."""
     async with connected(port, connections, seconds) as pool:
-        return await closed_loop(pool, request, seconds, status)
+        return await closed_loop(pool, requests, seconds, status)
 
 
 async def open_loop(port: int, rate: int, seconds: float) -> list[float]:

@@ -8,7 +8,7 @@ from typing import Any
 import uvloop
 
 from bench import chart
-from bench.client import hammer, open_loop, post
+from bench.client import hammer, open_loop, posts
 from bench.load import LOADS, Round, run_round
 from bench.process import BenchError, Server
 from bench.report import console, percentiles, progress, show, show_latencies
@@ -72,7 +72,7 @@ def measure_latency(rig: Rig, servers: dict[str, Server], options: Namespace) ->
     reached = rig.backend_requests()
     for _ in range(options.rounds):
         for name, server in targets.items():
-            alone[name] += uvloop.run(hammer(server.port, post, options.seconds / 4))
+            alone[name] += uvloop.run(hammer(server.port, posts(), options.seconds / 4))
             paced[name] += uvloop.run(open_loop(server.port, options.rate, options.seconds))
     if rig.backend_requests() - reached != sum(map(len, [*alone.values(), *paced.values()])):
         raise BenchError("latency: not every first request reached the backend once")

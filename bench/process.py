@@ -7,6 +7,7 @@ import subprocess
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
+from typing import Self
 
 import psutil
 
@@ -47,6 +48,12 @@ class Server:
                 pinned(command, cores), stdout=out, stderr=err, cwd=home, env=inherited | dict(env or {})
             )
 
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.stop()
+
     @property
     def url(self) -> str:
         return f"http://127.0.0.1:{self.port}"
@@ -75,8 +82,13 @@ class Server:
 
     def cpu_seconds(self) -> float:
         """User and system time of every thread of every process."""
-        # The clock id is what clock_getcpuclockid(3) gives: nanoseconds, where /proc counts in 10 ms.
-        return sum(time.clock_gettime(~process.pid << 3 | 2) for process in self.tree())
+        spent = 0.0
+        for process in self.tree():
+            # The clock id is what clock_getcpuclockid(3) gives: nanoseconds, where /proc counts in 10 ms.
+            spent += time.clock_gettime(~process.pid << 3 | 2)
+            ended = process.cpu_times()
+            spent += ended.children_user + ended.children_system
+        return spent
 
     def cpu_seconds_at_rest(self) -> float:
         """The same, once work that outlives an answer is done, so that it counts too."""

@@ -1,13 +1,14 @@
 """Starts the backend, Redis and the contenders on free loopback ports, and stops them all at the end."""
 
 import contextlib
+import functools
 import http.client
 import os
 import resource
 import shutil
 import sys
 import tempfile
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -77,8 +78,7 @@ class Rig(contextlib.ExitStack):
     def _start(
         self, command: Sequence[str], port: int, home: Path, core: int, env: Mapping[str, str] | None = None
     ) -> Server:
-        server = Server(command, port, home, [core], env)
-        self.callback(server.stop)
+        server = self.enter_context(Server(command, port, home, [core], env))
         server.wait_until(server.is_listening)
         return server
 
@@ -97,20 +97,20 @@ class Rig(contextlib.ExitStack):
         command = [tool("redis-server"), "--bind", "127.0.0.1", "--port", str(port), "--save", "", *options]
         return self._start(command, port, self.home("redis"), LOAD_CORE)
 
-    def start_cluster(self) -> Server:
-        """Three primaries; returns one of them."""
-        buses = [free_port() for _ in range(3)]
-        nodes = [self.start_redis("--cluster-enabled", "yes", "--cluster-port", str(bus)) for bus in buses]
-        clients = [self.client(node) for node in nodes]
-        for index, client in enumerate(clients):
-            client.execute_command("CLUSTER", "ADDSLOTSRANGE", 16384 * index // 3, 16384 * (index + 1) // 3 - 1)
-            client.execute_command("CLUSTER", "SET-CONFIG-EPOCH", index + 1)
-        for client in clients[1:]:
-            client.execute_command("CLUSTER", "MEET", "127.0.0.1", nodes[0].port, buses[0])
-        nodes[0].wait_until(
-            lambda: all("cluster_state:ok" in str(c.execute_command("CLUSTER", "INFO")) for c in clients)
-        )
-        return nodes[0]
+    @contextlib.contextmanager
+    def cluster(self) -> Iterator[str]:
+        """The URL of one of three primaries."""
+        buses = [str(free_port()) for _ in range(3)]
+        nodes = [self.start_redis("--cluster-enabled", "yes", "--cluster-port", bus) for bus in buses]
+        asks = [functools.partial(self.client(node).execute_command, "CLUSTER") for node in nodes]
+        for index, ask in enumerate(asks):
+            ask("ADDSLOTSRANGE", 16384 * index // 3, 16384 * (index + 1) // 3 - 1)
+            ask("SET-CONFIG-EPOCH", index + 1)
+        for ask in asks[1:]:
+            ask("MEET", "127.0.0.1", nodes[0].port, buses[0])
+        nodes[0].wait_until(lambda: all("cluster_state:ok" in str(ask("INFO")) for ask in asks))
+        with nodes[0], nodes[1], nodes[2]:
+            yield f"redis://127.0.0.1:{nodes[0].port}"
 
     def client(self, server: Server) -> Any:
         return self.enter_context(redis.Redis("127.0.0.1", server.port))
@@ -121,8 +121,7 @@ class Rig(contextlib.ExitStack):
 
     def gateway(self, cores: Iterable[int] = (CONTENDER_CORE,), **settings: Any) -> Gateway:
         base = {"upstream": self.backend.url, "store": self.store_url, "routes": ["POST /refunds"]}
-        gateway = Gateway(self.home("gateway"), cores, base | settings)
-        self.callback(gateway.stop)
+        gateway = self.enter_context(Gateway(self.home("gateway"), cores, base | settings))
         gateway.wait_until(gateway.is_ready)
         return gateway
 

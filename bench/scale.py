@@ -1,0 +1,85 @@
+"""A full store: the time to list unknown records, and request latency while they are being reconciled."""
+
+import json
+import time
+from argparse import Namespace
+from typing import Any
+
+import uvloop
+
+from bench import stored
+from bench.client import connected, head, open_loop, post
+from bench.process import BenchError
+from bench.report import percentiles, progress, show_latencies
+from bench.rig import Gateway, Rig
+
+STORES = {"redis": "Redis", "sqlite": "SQLite"}
+TOKEN = "only-for-the-benchmark-0123456789"
+ROUTE = {"match": ["POST /refunds", "POST /lost"], "name": "refunds"}
+RECONCILE = {"ask": "GET /found?key={key}", "found": "$.data[*]", "same": {"$.idempotency_key": "{key}"}}
+RATE, SECONDS = 200, 8
+
+
+async def _fill(gateway: Gateway, settled: int, unknown: int) -> None:
+    """Has the gateway write one record of each kind, then multiplies them."""
+    async with connected(gateway.port) as (connection,):
+        await connection.ask(post())
+        await connection.ask(post(target="/lost"), 502)
+    gateway.stop()
+    counts = {"completed": settled, "unknown": unknown}
+    for record in await stored.sample(gateway):
+        await stored.copy(gateway, record, counts.pop(record.state.label) - 1)
+    if counts:
+        raise BenchError(f"the gateway left no record that is {' or '.join(counts)}")
+
+
+async def _first_pages(gateway: Gateway) -> list[float]:
+    request = head("GET", "/api/records?state=unknown", {"Authorization": f"Bearer {TOKEN}"})
+    async with connected(gateway.admin_port) as (connection,):
+        pages = [await connection.ask(request, 200) for _ in range(10)]
+    if {record["state"] for record in json.loads(pages[0].body)["records"]} != {"unknown"}:
+        raise BenchError(f"not a page of unknown records: {pages[0].body[:400]!r}")
+    return [page.seconds for page in pages]
+
+
+def _during_sweep(rig: Rig, gateway: Gateway) -> tuple[list[float], float]:
+    """Latencies from only those seconds in which the backend was asked about records, and the asks a second."""
+    latencies: list[float] = []
+    asks: list[float] = []
+    for _ in range(3 * SECONDS):
+        reached, start = rig.backend_requests(), time.monotonic()
+        taken = uvloop.run(open_loop(gateway.port, RATE, 1))
+        if asked := rig.backend_requests() - reached - len(taken):
+            latencies += taken
+            asks.append(asked / (time.monotonic() - start))
+        if len(asks) == SECONDS or (asks and not asked):
+            break
+    if not asks:
+        raise BenchError("the gateway never asked the backend about an unknown record")
+    return latencies, sum(asks) / len(asks)
+
+
+def _measure(rig: Rig, store: str, options: Namespace) -> dict[str, Any]:
+    settings: dict[str, Any] = {"store": store, "admin": {"token": TOKEN}}
+    uvloop.run(_fill(rig.gateway(routes=[ROUTE], **settings), options.settled, options.unknown))
+    with rig.gateway(routes=[ROUTE], **settings) as gateway:
+        pages = uvloop.run(_first_pages(gateway))
+        quiet = uvloop.run(open_loop(gateway.port, RATE, SECONDS))
+    with rig.gateway(routes=[{**ROUTE, "reconcile": RECONCILE}], **settings) as gateway:
+        sweeping, asks = _during_sweep(rig, gateway)
+    return {"page": percentiles(pages), "quiet": percentiles(quiet), "sweep": percentiles(sweeping), "asks": asks}
+
+
+def run(rig: Rig, options: Namespace) -> dict[str, Any]:
+    urls = {"redis": rig.store_url, "sqlite": f"sqlite:///{rig.home('sqlite') / 'idemgw.db'}"}
+    results, rows = {}, {}
+    for store in dict.fromkeys(options.stores):
+        progress(f"Filling {STORES[store]}")
+        results[store] = figures = _measure(rig, urls[store], options)
+        rows |= {
+            f"{STORES[store]}: first page of unknown records": figures["page"],
+            f"{STORES[store]}: {RATE} requests a second, no sweep": figures["quiet"],
+            f"{STORES[store]}: the same while sweeping {figures['asks']:,.0f} records a second": figures["sweep"],
+        }
+    show_latencies(f"{options.settled:,} settled and {options.unknown:,} unknown records", rows)
+    return results
