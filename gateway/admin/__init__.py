@@ -1,6 +1,19 @@
-"""The listener for operators."""
+"""What operators use: the operations on records, and the listener with its probes, records API and console."""
 
-from gateway.admin.server import Admin
+from typing import TYPE_CHECKING
+
 from gateway.admin.status import Status
 
+if TYPE_CHECKING:
+    from gateway.admin.server import Admin
+
 __all__ = ["Admin", "Status"]
+
+
+def __getattr__(name: str) -> object:
+    """`idemgw keys` needs the operations, but not aiohttp, which is slow to import."""
+    if name != "Admin":
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    from gateway.admin.server import Admin
+
+    return Admin

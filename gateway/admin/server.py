@@ -1,4 +1,4 @@
-"""Probes and metrics, open to anyone who can reach the admin listener."""
+"""The admin listener. Probes and metrics are open to anyone who can reach it; records need the token."""
 
 import asyncio
 import socket
@@ -6,6 +6,8 @@ import socket
 from aiohttp import web
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
 
+from gateway.admin.api import Api
+from gateway.admin.console import Console
 from gateway.admin.status import Status
 from gateway.telemetry import metrics
 
@@ -18,6 +20,8 @@ class Admin:
         app.add_routes(
             [web.get("/healthz", self._healthz), web.get("/readyz", self._readyz), web.get("/metrics", self._metrics)]
         )
+        Api(status, self._registry).mount(app)
+        Console(status).mount(app)
         self._runner = web.AppRunner(app, access_log=None, shutdown_timeout=1, keepalive_timeout=75)
 
     async def start(self, listening: socket.socket) -> None:

@@ -1,0 +1,143 @@
+"""The records API as a table. The routes and the OpenAPI description are both made from it."""
+
+from collections.abc import Awaitable, Callable
+from typing import Any, NamedTuple
+
+import msgspec
+
+from gateway.admin.inputs import BulkRelease, Change, Input, Query, Release, Resolve, Search
+from gateway.admin.operations import REFUSALS, Operations
+from gateway.admin.overview import Overview
+from gateway.admin.views import BulkResult, Page, RecordView, StoredAnswer
+
+ERRORS = REFUSALS | {"unauthorized": 401, "api_off": 404, "method_not_allowed": 405, "too_large": 413}
+
+
+class ApiError(msgspec.Struct):
+    """RFC 9457."""
+
+    type: str
+    title: str
+    status: int
+    code: str
+    detail: str
+
+
+class Call(NamedTuple):
+    operations: Operations
+    overview: Callable[[], Awaitable[Overview]]
+    id: bytes
+    input: Any
+
+
+class Endpoint(NamedTuple):
+    name: str
+    method: str
+    path: str
+    summary: str
+    input: type[Input] | None
+    """The query of a GET, or the body of a POST."""
+    output: type[msgspec.Struct]
+    run: Callable[[Call], Awaitable[msgspec.Struct]]
+    refusals: tuple[str, ...] = ()
+
+    @property
+    def errors(self) -> list[str]:
+        return ["unauthorized", "api_off", *self.refusals, *(["too_large"] if self.method == "POST" else [])]
+
+
+_READING = ("invalid", "store_unavailable")
+_ONE = (*_READING, "not_found", "unreadable")
+_CHANGING = (*_ONE, "wrong_state", "changed", "conflict")
+
+ENDPOINTS = [
+    Endpoint(
+        "overview",
+        "GET",
+        "/api/overview",
+        "The store's health, the number of open records, and this gateway's decisions",
+        None,
+        Overview,
+        lambda call: call.overview(),
+    ),
+    Endpoint(
+        "list",
+        "GET",
+        "/api/records",
+        "A page of records; open ones come longest unknown first",
+        Query,
+        Page,
+        lambda call: call.operations.page(call.input),
+        _READING,
+    ),
+    Endpoint(
+        "search",
+        "POST",
+        "/api/records/search",
+        "Find a key's records; without `caller`, those of callers are found only while they are open",
+        Search,
+        Page,
+        lambda call: call.operations.find(call.input, any_caller=True),
+        _READING,
+    ),
+    Endpoint(
+        "releaseAll",
+        "POST",
+        "/api/records/release",
+        "Release the records of a list, each only if it is still as the list showed it",
+        BulkRelease,
+        BulkResult,
+        lambda call: call.operations.release_all(call.input),
+        ("invalid",),
+    ),
+    Endpoint(
+        "show",
+        "GET",
+        "/api/records/{id}",
+        "One record, without its stored answer",
+        None,
+        RecordView,
+        lambda call: call.operations.show(call.id),
+        _ONE,
+    ),
+    Endpoint(
+        "resolve",
+        "POST",
+        "/api/records/{id}/resolve",
+        "The backend acted: store the answer that retries will get",
+        Resolve,
+        RecordView,
+        lambda call: call.operations.resolve(call.id, call.input),
+        (*_CHANGING, "may_be_running"),
+    ),
+    Endpoint(
+        "release",
+        "POST",
+        "/api/records/{id}/release",
+        "The backend did not act: let the next retry run",
+        Release,
+        RecordView,
+        lambda call: call.operations.release(call.id, call.input),
+        (*_CHANGING, "may_be_running"),
+    ),
+    Endpoint(
+        "redact",
+        "POST",
+        "/api/records/{id}/redact",
+        "Erase the stored answer and the noted fields; the key stays used",
+        Change,
+        RecordView,
+        lambda call: call.operations.redact(call.id, call.input),
+        _CHANGING,
+    ),
+    Endpoint(
+        "view",
+        "POST",
+        "/api/records/{id}/view",
+        "Show the stored answer, and record who looked",
+        Change,
+        StoredAnswer,
+        lambda call: call.operations.view(call.id, call.input),
+        _CHANGING,
+    ),
+]

@@ -1,0 +1,188 @@
+"""What an operator can ask for. The commands and the API build the same values, so both refuse the same input."""
+
+import re
+from datetime import UTC, datetime
+from typing import Annotated, Literal, NoReturn, get_args
+
+import msgspec
+from msgspec import Meta
+
+from gateway.config.values import parse_duration
+from gateway.messages import HOP_BY_HOP, Answer
+from gateway.records.states import Decision, Refused
+
+StateName = Literal["in_progress", "completed", "failed", "released", "unknown"]
+Listed = Literal["open", "unknown", "in_progress", "failed", "completed", "released", "any"]
+
+LARGEST_PAGE = 1000
+_LONGEST_REASON, _LONGEST_NAME, _LONGEST_HEAD = 500, 100, 16 << 10
+_BODILESS = (204, 205, 304)
+_SET_BY_GATEWAY = HOP_BY_HOP | {b"content-length", b"date", b"idempotent-replayed"}
+_TIME = "A date and time (UTC unless it has an offset), or an age such as `2h`."
+
+
+def invalid(message: str) -> NoReturn:
+    raise Refused("invalid", message)
+
+
+def parse_id(text: str) -> bytes:
+    if not re.fullmatch("[0-9a-fA-F]{32}", text):
+        invalid("a record id is 32 hexadecimal digits; to find a record by its key, search for the key")
+    return bytes.fromhex(text)
+
+
+def parse_time(name: str, text: str, now: int) -> int:
+    """Milliseconds on the store's clock."""
+    try:
+        return now - int(parse_duration(text) * 1000)
+    except ValueError:
+        pass
+    try:
+        when = datetime.fromisoformat(text)
+        return round(when.replace(tzinfo=when.tzinfo or UTC).timestamp() * 1000)
+    except (ValueError, OverflowError):
+        invalid(f"`{name}` is not a time; write one such as 2026-03-01T02:30:00Z, or an age such as 2h")
+
+
+class Input(msgspec.Struct, kw_only=True, forbid_unknown_fields=True):
+    pass
+
+
+class Query(Input, kw_only=True):
+    state: Annotated[
+        Listed, Meta(description="`open` is `unknown` and `in_progress`, read from an index. The rest walk the store.")
+    ] = "open"
+    route: Annotated[str, Meta(description="The route's name.")] = ""
+    cause: Annotated[str, Meta(description="Such as `timeout`, `lease_lapsed` or `status_500`.")] = ""
+    since: Annotated[str, Meta(description=f"The attempt started at or after this. {_TIME}")] = ""
+    until: Annotated[str, Meta(description=f"The attempt started before this. {_TIME}")] = ""
+    limit: Annotated[int, Meta(ge=1, le=LARGEST_PAGE, description="About how many records a page holds.")] = 50
+    cursor: Annotated[str, Meta(description="The `next` of the page before.")] = ""
+
+    def __post_init__(self) -> None:
+        _check_choice("state", self.state, get_args(Listed))
+
+
+class Search(Input, kw_only=True):
+    key: Annotated[str, Meta(description="An idempotency key, or a webhook's delivery id.")]
+    caller: Annotated[str, Meta(description="The value that names the caller, where routes set `caller`.")] = ""
+
+    def __post_init__(self) -> None:
+        if not (self.key and self.key.isascii() and self.key.isprintable()):
+            invalid("a key is one or more printable ASCII characters")
+
+
+class Signed(Input, kw_only=True):
+    reason: Annotated[str, Meta(description=f"Why, for the audit trail. Up to {_LONGEST_REASON} characters.")]
+    who: Annotated[str, Meta(description="Your name. The API adds the address that the call came from.")] = ""
+
+    def __post_init__(self) -> None:
+        if not self.reason.strip():
+            invalid("give a reason, such as an incident number; it goes in the audit trail")
+        _check_text("reason", self.reason, _LONGEST_REASON)
+        _check_text("who", self.who, _LONGEST_NAME)
+
+
+class Change(Signed, kw_only=True):
+    attempt: Annotated[str | None, Meta(description="Act only if the record is still on this attempt.")] = None
+    state: Annotated[StateName | None, Meta(description="Act only if the record is still in this state.")] = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.state is not None:
+            _check_choice("state", self.state, get_args(StateName))
+
+    @property
+    def decision(self) -> Decision:
+        return Decision(self.who, self.reason)
+
+
+class Release(Change, kw_only=True):
+    force: Annotated[
+        bool, Meta(description="Act while the attempt may still be running; release a completed record.")
+    ] = False
+
+    @property
+    def decision(self) -> Decision:
+        return Decision(self.who, self.reason, self.force)
+
+
+class Resolve(Release, kw_only=True):
+    status: Annotated[int, Meta(description="200 to 599. From 400, the record becomes `failed`.")]
+    body: Annotated[str | None, Meta(description="Required, if only as an empty string, unless 204, 205 or 3xx.")] = (
+        None
+    )
+    body_base64: Annotated[bytes | None, Meta(description="In place of `body`, for bytes that are not UTF-8.")] = None
+    headers: Annotated[
+        list[tuple[str, str]], Meta(description="Names and values. Content-Type defaults to `application/json`.")
+    ] = msgspec.field(default_factory=list)
+
+    def answer(self, largest: int) -> Answer:
+        """A wrong answer cannot be taken back once a retry has had it, so anything doubtful is refused."""
+        if not 200 <= self.status <= 599:
+            invalid("the status must be from 200 to 599")
+        if self.body is not None and self.body_base64 is not None:
+            invalid("give `body` or `body_base64`, not both")
+        body = self.body_base64 if self.body is None else self.body.encode()
+        if body is None and self.status not in _BODILESS and not 300 <= self.status < 400:
+            invalid("give the body that retries will get, even if it is empty")
+        if body and self.status in _BODILESS:
+            invalid(f"a {self.status} answer has no body")
+        if body and len(body) > largest:
+            invalid(f"the body is over max_response, which is {largest} bytes")
+        headers = list(self.headers)
+        named = {name.lower(): value for name, value in headers}
+        if body and "content-type" not in named:
+            headers.append(("Content-Type", "application/json"))
+        is_json = re.match(r"(?i)\s*[^;]*[/+]json\s*(;|$)", named.get("content-type", "application/json"))
+        if body and is_json and "content-encoding" not in named:
+            _check_json(body)
+        head = b"".join(_header_line(name, value) for name, value in headers)
+        if len(head) > _LONGEST_HEAD:
+            invalid(f"the headers are over {_LONGEST_HEAD} bytes")
+        return Answer(self.status, head, body or b"")
+
+
+class Previewed(Input, kw_only=True):
+    """A record as a list showed it."""
+
+    id: str
+    attempt: str
+    state: Literal["unknown", "failed"]
+
+    def __post_init__(self) -> None:
+        parse_id(self.id)
+
+
+class BulkRelease(Signed, kw_only=True):
+    records: Annotated[list[Previewed], Meta(max_length=LARGEST_PAGE)]
+    force: Annotated[bool, Meta(description="Also release attempts that may still be running.")] = False
+
+
+def _check_choice(name: str, value: str, choices: tuple[str, ...]) -> None:
+    if value not in choices:
+        invalid(f"`{name}` must be one of {', '.join(choices)}")
+
+
+def _check_text(name: str, text: str, longest: int) -> None:
+    if len(text) > longest:
+        invalid(f"`{name}` is over {longest} characters")
+    if re.search("[\ud800-\udfff]", text):
+        invalid(f"`{name}` is not valid UTF-8")
+
+
+def _check_json(body: bytes) -> None:
+    try:
+        msgspec.json.decode(body.decode(), type=msgspec.Raw)
+    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
+        invalid(f"the body is not valid JSON ({error}); mend it, or give another Content-Type")
+
+
+def _header_line(name: str, value: str) -> bytes:
+    if not re.fullmatch(r"[!#$%&'*+.^_`|~0-9A-Za-z-]+", name):
+        invalid(f"{name!a} is not a header name")
+    if name.lower().encode() in _SET_BY_GATEWAY:
+        invalid(f"leave out the {name} header; the gateway deals with it")
+    if not re.fullmatch(r"[\t -~]*", value):
+        invalid(f"the value of the {name} header must be printable ASCII")
+    return f"{name}: {value.strip()}\r\n".encode()
