@@ -5,6 +5,9 @@ from collections.abc import Iterator
 
 from gateway.config.route import PLACEHOLDER, Reconcile, Route
 from gateway.config.schema import Settings
+from gateway.messages import HOP_BY_HOP
+
+_FRAMING = HOP_BY_HOP | {b"content-length"}
 
 Fault = tuple[tuple[str, ...], str]
 """The setting to point at, and what to say."""
@@ -63,6 +66,10 @@ def _reconcile_faults(route: Route, rule: Reconcile) -> Iterator[Fault]:
             yield ("reconcile",), f"{{{name}}} is not known here; use {known}, or add the field to `note`"
         elif names.count(name) > 1:
             yield ("reconcile",), f"{{{name}}} could mean two things; rename the path parameter"
+    if set(PLACEHOLDER.sub("", rule.ask)) & set("{}#"):
+        yield ("reconcile", "ask"), "`ask` has a stray brace or a `#`; write {name}, or escape it as %7B, %7D or %23"
+    if framing := sorted(name for name in rule.headers if name.lower().encode() in _FRAMING):
+        yield ("reconcile", "headers"), f"the gateway sets {framing[0]} itself; remove it"
     if not compared - {"caller"}:
         yield (
             ("reconcile", "same"),

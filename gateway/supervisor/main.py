@@ -13,6 +13,7 @@ from gateway.config import Config, ConfigError
 from gateway.config.certificates import tls_context
 from gateway.config.values import Address
 from gateway.ledger import Ledger
+from gateway.reconcile import Reconciler
 from gateway.store import Health, StoreError
 from gateway.supervisor.reloading import FileWatch, objections
 from gateway.supervisor.workers import Workers
@@ -33,6 +34,7 @@ class Supervisor:
         self._watch = StoreWatch()
         self._stop, self._hangup = asyncio.Event(), asyncio.Event()
         self._ledger: Ledger
+        self._reconciler: Reconciler
         self._status: Status
         self._workers: Worker | Workers
 
@@ -62,6 +64,9 @@ class Supervisor:
             stack.push_async_callback(admin.close)
             for work in (keep_checking(ledger, self._checked), self._keep_counting(), self._keep_reloading()):
                 stack.callback(asyncio.create_task(work).cancel)
+            self._reconciler = Reconciler(ledger)
+            self._reconciler.configure(config)
+            stack.callback(self._reconciler.close)
             log.event(
                 "started",
                 version=__version__,
@@ -128,6 +133,7 @@ class Supervisor:
             return
         self._config = self._status.config = new
         self._ledger.shelf.use_keys(new.store)
+        self._reconciler.configure(new)
         if new.files != old.files:
             self._files = FileWatch(new.files)
         log.start(new.log.format)

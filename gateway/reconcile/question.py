@@ -1,0 +1,116 @@
+"""A route's rule, filled in for one record. The values come from clients, so each stays one value."""
+
+import re
+from typing import NamedTuple
+from urllib.parse import quote, unquote
+
+from gateway.config import Route
+from gateway.config.route import PLACEHOLDER, Reconcile
+from gateway.messages import Header
+from gateway.records import Detail, Record
+
+_LONGEST_CALLER = 255  # a record keeps no more of it
+_SEPARATOR = re.compile(r"[/\\]")
+
+
+class Unaskable(Exception):
+    """No safe question can be made for this record. The message never quotes a value."""
+
+
+class Expected(NamedTuple):
+    path: str
+    text: str
+    is_name: bool
+    """Keys "1.0" and "1" are different requests, though amounts 1.0 and 1 are the same."""
+    is_literal: bool
+
+
+class Question(NamedTuple):
+    target: str
+    headers: list[Header]
+    same: list[Expected]
+    same_if_absent: list[Expected]
+    doubt: str
+    """Why "there is no such thing" could be the answer to another question than the one that was meant."""
+
+
+def make_question(route: Route, rule: Reconcile, id: bytes, record: Record) -> Question:
+    """Raises Unaskable."""
+    detail = record.detail or Detail()
+    values = _Values(route, id, record, detail)
+    path, mark, query = rule.ask.split()[1].partition("?")
+    target = "/".join(map(values.in_segment, path.split("/")))
+    target += mark + PLACEHOLDER.sub(lambda found: _escape(values[found[1]]), query)
+
+    headers = {"accept": b"application/json", "accept-encoding": b"identity", "cache-control": b"no-cache"}
+    if detail.host:
+        headers["host"] = detail.host.encode("latin-1")
+    headers["user-agent"] = b"idemgw-reconciler"
+    for name, secret in rule.headers.items():
+        headers[name.lower()] = secret.get_secret_value().encode("utf-8", "surrogateescape")
+
+    doubt = ""
+    if re.search("%2F|%5C", target.partition("?")[0]) and not re.search("(?i)%2F|%5C", path):
+        doubt = "a value in the path has a slash, which some servers cannot route"
+    elif detail.parameters is None and "host" not in headers:
+        doubt = "the record is older than the rule, so its Host is not known"
+    return Question(
+        target,
+        [(name.title().encode(), value) for name, value in headers.items()],
+        values.expected(rule.same),
+        values.expected(rule.absent.same if rule.absent else {}),
+        doubt,
+    )
+
+
+class _Values:
+    def __init__(self, route: Route, id: bytes, record: Record, detail: Detail) -> None:
+        self._route = route
+        # A noted null cannot be told from the text "null", and would match every item that lacks the field.
+        self._notes = {
+            name: text
+            for name, text in (record.notes or {}).items()
+            if name in route.note_names and text != "null" and not text.endswith("…")
+        }
+        self._names = {
+            name: unquote(value, errors="surrogateescape")
+            for name, value in (detail.parameters or {}).items()
+            if name not in route.note_names
+        }
+        self._names |= {"key": record.key, "record": id.hex()}
+        if len(record.caller) < _LONGEST_CALLER and "\ufffd" not in record.caller:
+            self._names["caller"] = record.caller
+
+    def __getitem__(self, name: str) -> str:
+        if value := self._names.get(name) or self._notes.get(name):
+            return value
+        raise Unaskable(f"the record has no usable value for {{{name}}}")
+
+    def in_segment(self, template: str) -> str:
+        if not PLACEHOLDER.search(template):
+            return template
+        text = PLACEHOLDER.sub(
+            lambda found: _escape(self[found[1]], "/" if self._spans_segments(found[1]) else ""), template
+        )
+        # Some servers decode before they split, read `\` as `/`, or drop `;parameters`.
+        if any(part.partition(";")[0] in (".", "..") for part in _SEPARATOR.split(unquote(text))):
+            raise Unaskable(f"{template} would be a dot segment")
+        return text
+
+    def expected(self, same: dict[str, str]) -> list[Expected]:
+        return [
+            Expected(
+                path,
+                PLACEHOLDER.sub(lambda found: self[found[1]], template),
+                is_name=any(name in self._names for name in PLACEHOLDER.findall(template)),
+                is_literal=not PLACEHOLDER.search(template),
+            )
+            for path, template in same.items()
+        ]
+
+    def _spans_segments(self, name: str) -> bool:
+        return all(f"{{{name}...}}" in pattern.text for pattern in self._route.match)
+
+
+def _escape(value: str, safe: str = "") -> str:
+    return quote(value, safe, errors="surrogateescape")

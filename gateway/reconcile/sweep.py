@@ -1,0 +1,138 @@
+"""The background work: notice unknown records, and visit them at a pace that requests do not feel."""
+
+import asyncio
+from collections.abc import AsyncIterator, Awaitable, Callable
+from functools import cache, partial
+from typing import NamedTuple
+
+from gateway.config import Config
+from gateway.ledger import Ledger
+from gateway.reconcile.evidence import Result
+from gateway.reconcile.inquiry import Inquiry, Rule
+from gateway.reconcile.schedule import Lane, Schedule
+from gateway.records.codec import Unreadable
+from gateway.records.states import Refused
+from gateway.store import StoreError
+from gateway.store.contract import Position
+from gateway.telemetry import log, metrics
+from gateway.upstream import Upstream
+
+_LOOK_SECONDS, _RESCAN_SECONDS = 1, 600
+_OVERLAP = 3000  # for writes that were on their way during a look, and Cluster nodes whose clocks differ
+_RECENT = 60_000  # at the start, records this young go before the backlog
+_AFTER_FAULT = 60_000
+_PAGE, _PAGE_SECONDS = 500, 0.02
+_READ_SECONDS = 0.005
+_REST_PER_CPU_SECOND = 50  # twelve visitors that all get huge answers then take a quarter of a core
+
+
+class _Pace(NamedTuple):
+    visitors: int
+    rest_seconds: float
+    ask_seconds: float
+
+
+# Each comes to 100 questions a second at most. An urgent one is given up soon enough that the next starts within 5 s.
+_URGENT = _Pace(visitors=8, rest_seconds=0.08, ask_seconds=3)
+_ROUTINE = _Pace(visitors=4, rest_seconds=0.04, ask_seconds=10)
+
+
+class Reconciler:
+    """Nothing runs while no route has a rule."""
+
+    def __init__(self, ledger: Ledger) -> None:
+        self._ledger = ledger
+        self._tasks: list[asyncio.Task[None]] = []
+
+    def configure(self, config: Config) -> None:
+        """Starts afresh, so that no answer is judged by a rule that has been withdrawn."""
+        self.close()
+        upstream = cache(Upstream)
+        rules = {
+            route.label: Rule(route, route.reconcile, upstream(route.upstream, route.upstream_ca))
+            for route in config.routes
+            if route.reconcile
+        }
+        for label in rules:
+            for result in Result:
+                metrics.RECONCILIATIONS.labels(label, result.value)
+        if rules:
+            self._tasks = [asyncio.create_task(_for_ever(step)) for step in _Sweep(self._ledger, rules).steps()]
+
+    def close(self) -> None:
+        while self._tasks:
+            self._tasks.pop().cancel()
+
+
+class _Sweep:
+    def __init__(self, ledger: Ledger, rules: dict[str, Rule]) -> None:
+        self._ledger, self._store, self._rules = ledger, ledger.shelf.store, rules
+        self._schedule = Schedule()
+        self._looked_at = 0
+        self._seen: set[Position] = set()
+
+    def steps(self) -> list[Callable[[], Awaitable[float]]]:
+        """Each is repeated side by side with the others, and returns the seconds to rest."""
+        lanes = (self._schedule.urgent, _URGENT), (self._schedule.routine, _ROUTINE)
+        visitors = [partial(self._visit, lane, pace) for lane, pace in lanes for _ in range(pace.visitors)]
+        return [self._look, self._rescan, *visitors]
+
+    async def _look(self) -> float:
+        """At what has become unknown since the last look. A lease enters that range by lapsing, with no write."""
+        now = await self._store_time()
+        self._schedule.advance(now)
+        since = min(self._looked_at, now) - _OVERLAP if self._looked_at else now - _RECENT
+        positions = [position async for position in self._index(since, now)]
+        for position in positions:
+            if position not in self._seen:
+                self._schedule.urgent.put(position.id)
+        self._looked_at, self._seen = now, set(positions)
+        return _LOOK_SECONDS
+
+    async def _rescan(self) -> float:
+        async for position in self._index(0, await self._store_time() - _OVERLAP):
+            if position.id not in self._schedule:
+                self._schedule.routine.put(position.id)
+        return _RESCAN_SECONDS
+
+    async def _visit(self, lane: Lane, pace: _Pace) -> float:
+        id = await lane.take()
+        try:
+            visit = await Inquiry(self._ledger, self._rules, id, pace.ask_seconds).run()
+        except Unreadable:  # until the next rescan; a reload that brings the missing key starts one
+            metrics.STORE_ERRORS.labels("read").inc()
+            return _READ_SECONDS
+        except (StoreError, Refused):
+            self._schedule.later(id, 0, is_urgent=pace is _URGENT)
+            return _LOOK_SECONDS
+        except Exception:
+            self._schedule.later(id, self._looked_at + _AFTER_FAULT)
+            raise
+        if visit.again_at is not None:
+            self._schedule.later(id, visit.again_at, is_urgent=visit.is_urgent)
+        return max(pace.rest_seconds, visit.cpu_seconds * _REST_PER_CPU_SECOND) if visit.wrote else _READ_SECONDS
+
+    async def _store_time(self) -> int:
+        return (await self._store.read(bytes(16))).now
+
+    async def _index(self, since: int, until: int) -> AsyncIterator[Position]:
+        after = Position(since, b"")
+        while True:
+            page = await self._store.list_open(after, until, _PAGE)
+            for after in page:
+                yield after
+            if len(page) < _PAGE:
+                return
+            await asyncio.sleep(_PAGE_SECONDS)
+
+
+async def _for_ever(step: Callable[[], Awaitable[float]]) -> None:
+    while True:
+        rest: float = _LOOK_SECONDS
+        try:
+            rest = await step()
+        except StoreError:
+            pass  # the store's own check reports it
+        except Exception as error:
+            log.failure("reconcile", error)
+        await asyncio.sleep(rest)
