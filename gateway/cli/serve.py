@@ -1,5 +1,7 @@
 """`idemgw serve`"""
 
+import signal
+import sys
 from typing import Annotated
 
 import typer
@@ -19,6 +21,9 @@ def serve(
     workers: Annotated[str | None, typer.Option(metavar="N", help="A number, or auto.")] = None,
 ) -> None:
     """Run the gateway. With only --upstream, it guards every POST and PATCH that carries a key."""
+    # Until the supervisor takes over. As PID 1 a process ignores any signal that it has no handler for.
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
+    signal.signal(signal.SIGHUP, signal.SIG_IGN)
     from gateway import supervisor
     from gateway.config import ConfigError, load
     from gateway.store import StoreError

@@ -31,7 +31,6 @@ class BodyRules(NamedTuple):
 
 
 class Body(msgspec.Struct, gc=False):
-    raw_digest: bytes
     digest: bytes
     """Of the canonical form, narrowed by the route's rules."""
     keys: dict[tuple[str, str], list[Any]] | None = None
@@ -43,10 +42,13 @@ class TooMuchWork(Exception):
     """More bytes would have to be parsed than the caller has time for."""
 
 
-def read_body(rules: BodyRules, content_type: bytes, encoding: bytes, raw: bytes, time_for: int) -> Body:
+def read_body(
+    rules: BodyRules, content_type: bytes, encoding: bytes, raw: bytes, time_for: int, raw_digest: bytes = b""
+) -> Body:
+    """`raw_digest` is the SHA-256 of `raw`, if the caller has it already."""
     plain = _decoded(rules, raw, encoding, time_for) if encoding else raw
     kind = _kind(content_type) if rules.parse == "auto" else rules.parse
-    if len(plain) > time_for and (kind != "bytes" or rules.key_sources or len(plain) > 16 * time_for):
+    if len(plain) > time_for and (kind != "bytes" or rules.key_sources):
         raise TooMuchWork
     document: Any = None
     canonical = b""
@@ -58,7 +60,7 @@ def read_body(rules: BodyRules, content_type: bytes, encoding: bytes, raw: bytes
             canonical = exact_json.encode(document)
     except NotCanonical:
         kind = "bytes"
-    body = Body(sha256(raw).digest(), b"")
+    body = Body(b"")
     if rules.key_sources:
         body.keys = {
             source: _key_values(rules, source, kind, document, content_type, plain) for source in rules.key_sources
@@ -74,7 +76,7 @@ def read_body(rules: BodyRules, content_type: bytes, encoding: bytes, raw: bytes
     if canonical:
         body.digest = kind.encode() + sha256(canonical).digest()
     else:
-        body.digest = b"bytes" + (body.raw_digest if plain is raw else sha256(plain).digest())
+        body.digest = b"bytes" + (raw_digest if raw_digest and plain is raw else sha256(plain).digest())
     return body
 
 

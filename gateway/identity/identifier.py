@@ -1,5 +1,6 @@
 """From a request to its identity, by one route's rules."""
 
+import asyncio
 from collections.abc import Awaitable, Callable, Sequence
 from hashlib import sha256
 
@@ -7,7 +8,7 @@ import msgspec
 
 from gateway.config import Config, Route
 from gateway.identity.asking import AskedCaller, Fetch
-from gateway.identity.body import BodyRules, TooMuchWork, read_body
+from gateway.identity.body import Body, BodyRules, TooMuchWork, read_body
 from gateway.identity.callers import CredentialRule, NamedCaller
 from gateway.identity.fingerprint import FingerprintRule, exact_digest
 from gateway.identity.keys import KeyRule
@@ -15,7 +16,10 @@ from gateway.identity.offload import Offload
 from gateway.identity.signatures import SignatureRule
 from gateway.messages import Request
 
-_PARSED_INLINE = 128 * 1024  # a few milliseconds of the event loop
+PARSED_INLINE = 128 * 1024  # a few milliseconds of the event loop
+_HASHED_INLINE = 1024 * 1024
+
+Read = Callable[[int], Awaitable[bytes]]
 
 
 class Identity(msgspec.Struct, gc=False):
@@ -26,9 +30,11 @@ class Identity(msgspec.Struct, gc=False):
     credential: bytes
     verified: bool
     fingerprint: bytes
+    """Empty until the body has been parsed."""
     exact: bytes
     covers: tuple[bytes, ...]
     request: Request
+    path: str
     body_digest: bytes
     notes: dict[str, str] | None = None
     field_digests: dict[str, bytes] | None = None
@@ -83,8 +89,15 @@ class Identifier:
             limits.form_fields,
         )
 
-    async def identify(self, request: Request, path: str, read: Callable[[int], Awaitable[bytes]]) -> Identity:
+    async def identify(self, request: Request, path: str, read: Read) -> Identity:
         """Raises Problem. `read` gives the body, up to a size; it is called only once the headers have passed."""
+        identity = await self.begin(request, path, read)
+        if not identity.fingerprint:
+            await self.finish(identity)
+        return identity
+
+    async def begin(self, request: Request, path: str, read: Read) -> Identity:
+        """Leaves the body unparsed if the key allows it. That is enough to recognise a byte-identical retry."""
         if self._signature:
             self._signature.header(request)
             if self._verifies:  # first, since a request without a key is forwarded
@@ -93,31 +106,34 @@ class Identifier:
         key = self.key.before_body(request)
         caller = await self._caller(request) if self._caller else b""
         raw = request.body = await read(self._max_request)
-        content_type, encoding = request.fields.get(b"content-type", b""), request.fields.get(b"content-encoding", b"")
-        try:
-            body = read_body(self.body_rules, content_type, encoding, raw, _PARSED_INLINE)
-        except TooMuchWork:
-            body = await self._offload.read_body(self.body_rules, content_type, encoding, raw)
-        fingerprint, label = self._fingerprint.digest(request, path, body), ""
-        if not key:
-            key, label = self.key.after_body(request, body, fingerprint)
-        id = record_id(self._namespace, self._scope, caller, key, composite=self.key.is_composite)
+        digest = (sha256(raw) if len(raw) < _HASHED_INLINE else await asyncio.to_thread(sha256, raw)).digest()
         covers = self._fingerprint.covers
-        identity = Identity(
-            id,
-            key,
-            caller.decode("utf-8", "replace")[:255] if self._readable else "",
-            sha256(id + self.credential.material(request)).digest()[:16],
-            self._verified,
-            fingerprint,
-            exact_digest(request, body.raw_digest, covers),
-            covers,
-            request,
-            body.raw_digest,
-            body.notes,
+        name = caller.decode("utf-8", "replace")[:255] if self._readable else ""
+        exact = exact_digest(request, digest, covers)
+        identity = Identity(b"", key, name, b"", self._verified, b"", exact, covers, request, path, digest)
+        if not key:
+            body = await self.finish(identity)
+            identity.key, label = self.key.after_body(request, body, identity.fingerprint)
+            if label:
+                identity.alias = record_id(self._namespace, self._scope, caller, label, composite=True)
+        identity.id = id = record_id(
+            self._namespace, self._scope, caller, identity.key, composite=self.key.is_composite
         )
-        if label:
-            identity.alias = record_id(self._namespace, self._scope, caller, label, composite=True)
-        if self.body_rules.digest_each_field:
-            identity.field_digests = self._fingerprint.field_digests(request, path, body, id)
+        identity.credential = sha256(id + self.credential.material(request)).digest()[:16]
         return identity
+
+    async def finish(self, identity: Identity) -> Body:
+        """Adds what comes from parsing the body. Raises Problem."""
+        request, rules = identity.request, self.body_rules
+        fields = request.fields
+        content_type, encoding = fields.get(b"content-type", b""), fields.get(b"content-encoding", b"")
+        try:
+            body = read_body(rules, content_type, encoding, request.body, PARSED_INLINE, identity.body_digest)
+        except TooMuchWork:
+            body = await self._offload.read_body(rules, content_type, encoding, request.body)
+        identity.fingerprint, identity.notes = self._fingerprint.digest(request, identity.path, body), body.notes
+        if rules.digest_each_field:
+            identity.field_digests = self._fingerprint.field_digests(
+                request, identity.path, body, identity.key.encode()
+            )
+        return body

@@ -4,7 +4,6 @@ import asyncio
 import contextlib
 import time
 from collections.abc import Callable
-from os import urandom
 
 import msgspec
 from msgspec.structs import replace
@@ -14,9 +13,10 @@ from gateway.ledger.shelf import Found, Shelf
 from gateway.ledger.waiting import Waiting
 from gateway.records import Record, State, states
 from gateway.records.codec import Unreadable, stamp
+from gateway.records.record import new_token
 from gateway.records.states import Event, Outcome, Refused, Verdict
 from gateway.store import StoreError
-from gateway.store.contract import ABSENT, VERSION_SIZE
+from gateway.store.contract import ABSENT
 from gateway.telemetry import log, metrics
 
 _NOTHING = Found(None, ABSENT, 0)
@@ -57,52 +57,53 @@ class Ledger:
         self.pending_writes: set[asyncio.Task[None]] = set()
 
     async def claim(
-        self, identity: Identity, claim: Record, wait: float, *, already_sent: bool = False
+        self, identity: Identity, claim: Record, wait: float, found: Found | None = None, *, already_sent: bool = False
     ) -> Claim | Standing:
-        """Writes first, and reads only by being refused. Raises StoreError, Unreadable or NotClaiming."""
-        id, found, wanted, waited = identity.id, _NOTHING, claim, 0.0
+        """Writes first, and reads only by being refused, unless the caller has `found` the record already.
+
+        Raises StoreError, Unreadable or NotClaiming.
+        """
+        id, wanted, waited = identity.id, claim, 0.0
+        if found is None and self.draining and not already_sent:
+            found = await self.shelf.read(id)
         for _ in range(_MOST_CONFLICTS):
-            if self.draining and not already_sent:
-                if found is not _NOTHING:
+            if found is not None:
+                verdict = states.judge(found.record, found.now, identity)
+                while verdict is Verdict.WAIT and waited < wait and self.waiting.count < self.most_waiters:
+                    started = time.monotonic()
+                    changed = await self.waiting.change(id, found.version, wait - waited)
+                    waited += time.monotonic() - started
+                    if not changed:
+                        break
+                    found, verdict = changed, states.judge(changed.record, changed.now, identity)
+                if found.record and verdict is not Verdict.RUN:
+                    if verdict is Verdict.UNKNOWN and (counted := states.count_retry(found.record)):
+                        with contextlib.suppress(StoreError):  # one try: the count is only a hint for the operator
+                            await self.shelf.swap(id, found, new_token(), counted)
+                    return Standing(verdict, found.record, found.now, waited)
+                if self.draining and not already_sent:
                     raise NotClaiming
-                found = await self.shelf.read(id)
-            else:
-                # Taken before the store stamps the claim, so the holder's deadline always comes before the lease's end.
-                deadline = time.monotonic() + claim.timeout / 1000
-                version = urandom(VERSION_SIZE)
-                try:
-                    seen = await self.shelf.swap(id, found, version, wanted, claim=True)
-                except StoreError as error:
-                    metrics.STORE_ERRORS.labels("claim").inc()
-                    if error.maybe_written and not already_sent:
-                        phantom = Claim(id, wanted, Found(wanted, version, found.now), 0)
-                        self._keep_trying(
-                            phantom, Outcome(Event.NOT_SENT, cause="claim_unconfirmed"), urandom(VERSION_SIZE)
-                        )
-                    raise
-                if seen.swapped:
-                    stamp(wanted, seen.now)
-                    return Claim(id, wanted, Found(wanted, version, seen.now), deadline, waited)
-                found = self.shelf.found(id, seen)
-            verdict = states.judge(found.record, found.now, identity)
-            while verdict is Verdict.WAIT and waited < wait and self.waiting.count < self.most_waiters:
-                started = time.monotonic()
-                changed = await self.waiting.change(id, found.version, wait - waited)
-                waited += time.monotonic() - started
-                if not changed:
-                    break
-                found, verdict = changed, states.judge(changed.record, changed.now, identity)
-            if found.record and verdict is not Verdict.RUN:
-                if verdict is Verdict.UNKNOWN and (counted := states.count_retry(found.record)):
-                    with contextlib.suppress(StoreError):  # one try: the count is only a hint for the operator
-                        await self.shelf.swap(id, found, urandom(VERSION_SIZE), counted)
-                return Standing(verdict, found.record, found.now, waited)
-            wanted = states.reclaim(found.record, claim) if found.record else claim
+                wanted = states.reclaim(found.record, claim) if found.record else claim
+            # Taken before the store stamps the claim, so the holder's deadline always comes before the lease's end.
+            deadline = time.monotonic() + claim.timeout / 1000
+            version = new_token()
+            try:
+                seen = await self.shelf.swap(id, found or _NOTHING, version, wanted, claim=True)
+            except StoreError as error:
+                metrics.STORE_ERRORS.labels("claim").inc()
+                if error.maybe_written and not already_sent:
+                    phantom = Claim(id, wanted, Found(wanted, version, found.now if found else 0), 0)
+                    self._keep_trying(phantom, Outcome(Event.NOT_SENT, cause="claim_unconfirmed"), new_token())
+                raise
+            if seen.swapped:
+                stamp(wanted, seen.now)
+                return Claim(id, wanted, Found(wanted, version, seen.now), deadline, waited)
+            found = self.shelf.found(id, seen)
         raise StoreError("the record keeps changing")
 
     async def conclude(self, claim: Claim, outcome: Outcome) -> None:
         """Never raises. If the store is down, the write goes on in the background until it lands."""
-        version = urandom(VERSION_SIZE)
+        version = new_token()
         try:
             await self._write_outcome(claim, outcome, version)
         except (StoreError, Unreadable) as error:
@@ -126,7 +127,7 @@ class Ledger:
         for _ in range(_MOST_CONFLICTS):
             if (record := decide(found.record, found.now)) is None:
                 return found
-            seen = await self.shelf.swap(id, found, urandom(VERSION_SIZE), record)
+            seen = await self.shelf.swap(id, found, new_token(), record)
             if seen.swapped:
                 stamp(record, seen.now)
                 self.waiting.nudge(id, found.version)
@@ -151,11 +152,11 @@ class Ledger:
         pointer = replace(claim.record, state=State.RELEASED, changed_at=0, detail=None, notes=None, history=())
         pointer.field_digests, pointer.alias_of = None, claim.id
         with contextlib.suppress(StoreError, Unreadable):  # nothing depends on it
-            seen = await self.shelf.swap(alias, _NOTHING, urandom(VERSION_SIZE), pointer)
+            seen = await self.shelf.swap(alias, _NOTHING, new_token(), pointer)
             if not seen.swapped:
                 found = self.shelf.found(alias, seen)
                 if found.record and found.record.alias_of:
-                    await self.shelf.swap(alias, found, urandom(VERSION_SIZE), pointer)
+                    await self.shelf.swap(alias, found, new_token(), pointer)
                     return found.record.alias_of != claim.id
         return False
 

@@ -6,8 +6,9 @@ import msgspec
 
 from gateway.config import schema
 from gateway.records import Record, states
-from gateway.records.codec import Codec
-from gateway.store import Seen, Store
+from gateway.records.codec import Codec, Unreadable
+from gateway.store import Seen, Store, StoreError
+from gateway.telemetry import metrics
 
 
 class Found(msgspec.Struct, gc=False):
@@ -30,7 +31,11 @@ class Shelf:
         self.codec = Codec(keys, require_encryption=settings.require_encryption)
 
     async def read(self, id: bytes) -> Found:
-        return self.found(id, await self.store.read(id))
+        try:
+            return self.found(id, await self.store.read(id))
+        except (StoreError, Unreadable):
+            metrics.STORE_ERRORS.labels("read").inc()
+            raise
 
     def found(self, id: bytes, seen: Seen) -> Found:
         if seen.data is None:

@@ -7,7 +7,6 @@ from gateway.ledger.shelf import Found, Shelf
 from gateway.records import State
 from gateway.records.codec import Unreadable
 from gateway.store import StoreError
-from gateway.telemetry import metrics
 
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.005, 0.1
 
@@ -29,7 +28,6 @@ class _Watch:
             try:
                 found = await shelf.read(id)
             except (StoreError, Unreadable):  # as far as anybody knows, it is still running
-                metrics.STORE_ERRORS.labels("read").inc()
                 continue
             if found.version != version or not found.record or found.record.state is not State.IN_PROGRESS:
                 return found

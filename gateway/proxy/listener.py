@@ -7,6 +7,7 @@ and response classes are not used: they decode headers, add their own, and canno
 import asyncio
 import socket
 import ssl
+import sys
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable
 from email.utils import formatdate
@@ -288,6 +289,23 @@ class _Tunnel:
         return False, b""
 
 
+class _InlineTasks:
+    """An event loop, except that a task that is awaited at once simply runs in the task that awaits it.
+
+    aiohttp starts a task for each request only to give it its own context variables, which we do not use. From Python
+    3.12 it starts that task eagerly; before, it costs two turns of the loop.
+    """
+
+    def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
+        self._loop, self.create_future, self.time = loop, loop.create_future, loop.time
+
+    def create_task(self, work: Awaitable[Any]) -> Awaitable[Any]:
+        return work
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._loop, name)
+
+
 class _Connection(RequestHandler):
     __slots__ = ("_head_bytes", "_listener", "capacity", "peer", "scheme")
 
@@ -310,6 +328,8 @@ class _Connection(RequestHandler):
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         super().connection_made(transport)
+        if sys.version_info < (3, 12):
+            self._loop = _InlineTasks(self._loop)  # type: ignore[assignment]
         self.peer: str = (transport.get_extra_info("peername") or [""])[0]
         self.scheme = b"https" if transport.get_extra_info("sslcontext") else b"http"
         self._listener.connections += 1

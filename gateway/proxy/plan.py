@@ -2,7 +2,6 @@
 
 import socket
 from collections.abc import Sequence
-from os import urandom
 from urllib.parse import quote
 
 from gateway.config import Config, Route
@@ -12,8 +11,10 @@ from gateway.messages import Answer, Header, header_remover
 from gateway.problems import Problem
 from gateway.proxy.cors import CorsRule
 from gateway.records import Detail, Record, State
+from gateway.records.record import new_token
 from gateway.records.states import Event, Outcome
 from gateway.routes import Match
+from gateway.telemetry import metrics
 from gateway.telemetry.report import Reporter, SpanExporter, parse_traceparent
 from gateway.upstream import Lost, NotSent, Upstream
 
@@ -38,6 +39,8 @@ class Plan:
         self.reporter = Reporter(
             self.label, enforced=self.mode == "enforce", logs=config.log.requests, export_span=export_span
         )
+        if route.on_store_error == "forward":
+            metrics.UNGUARDED.labels(self.label, "store_unavailable")
         self.cors = CorsRule(route.cors) if route.cors else None
         self.logs_claims = config.log.claims
         self._times = [int(seconds * 1000) for seconds in (route.timeout, route.late, route.ttl)]
@@ -59,7 +62,7 @@ class Plan:
         timeout, late, ttl = self._times
         return Record(
             State.IN_PROGRESS,
-            urandom(8),
+            new_token(),
             identity.key,
             self.label,
             request.method,

@@ -4,6 +4,7 @@ Times are milliseconds on the store's clock. 0 stands for the time of the write 
 """
 
 import enum
+import random
 
 import msgspec
 
@@ -11,6 +12,14 @@ from gateway.messages import Answer
 
 LEASE_MARGIN = 5000
 """Time after `timeout` for the holder to write its outcome."""
+
+
+_random_bits = random.Random().getrandbits  # seeded by the OS in each process; tokens must be unique, not secret
+
+
+def new_token() -> bytes:
+    """For an attempt, or for a version in the store."""
+    return _random_bits(64).to_bytes(8)
 
 
 class State(enum.IntEnum):

@@ -12,7 +12,8 @@ from gateway.telemetry import log, metrics
 
 _TRACEPARENT = re.compile(rb"[0-9a-f]{2}-([0-9a-f]{32})-([0-9a-f]{16})-[0-9a-f]{2}")
 _WARNINGS = frozenset(["outcome_unknown", "store_unavailable", "upstream_unavailable", "overloaded"])
-_EXPECTED = ("executed", "replayed", "key_reused", "outcome_unknown")
+# These exist from the start: `increase` does not see the event that a series appears with, and alerts rest on them.
+_EXPECTED = ("executed", "replayed", "key_missing", "key_invalid", "key_reused", "credential_changed", *_WARNINGS)
 
 
 class Report(msgspec.Struct, omit_defaults=True, gc=False):
