@@ -103,8 +103,9 @@ def test_key_from_a_json_field(gateway, backend, key):
     assert backend.effects(key) == 1
 
 
-def test_large_integer_keys_in_json_stay_apart(gateway, backend, key):
-    for number in 9007199254740992, 9007199254740993, 9007199254740993:
+@pytest.mark.parametrize("large", [2**53, 2**127])
+def test_large_integer_keys_in_json_stay_apart(gateway, backend, key, large):
+    for number in large, large + 1, large + 1:
         assert gateway.post("/json", json={"meta": {"id": number}, "marker": key}).status == 201
     assert backend.effects(key) == 2
 
@@ -159,6 +160,19 @@ def test_key_made_of_parts(gateway, backend, key):
     assert send("a", "bc").replayed
     assert gateway.post("/parts", json={"id": key}).code == "key_missing"
     assert backend.effects(key) == 5
+
+
+@pytest.mark.parametrize(("one", "other"), [(2**127, 2**127 + 1), (1.5, 2.5), ({"n": 1}, {"n": 2}), (True, "None")])
+def test_different_parts_that_are_not_text_never_become_one_key(gateway, key, one, other):
+    for order in one, other:
+        reply = gateway.post("/parts", json={"id": order}, headers={"X-Shop": key})
+        assert reply.status == 201 or reply.code in ("key_invalid", "key_missing"), reply
+
+
+def test_an_empty_part_is_no_key(gateway, backend, key):
+    assert gateway.post("/parts", json={"id": ""}, headers={"X-Shop": key}).code in ("key_missing", "key_invalid")
+    assert gateway.post("/delivery/a", body=key, headers={"X-Delivery": ""}).code in ("key_missing", "key_invalid")
+    assert backend.calls(key) == []
 
 
 def test_with_the_fingerprint_as_a_part_another_request_is_another_record(gateway, backend, key):

@@ -141,7 +141,7 @@ def parse_origin(text: str) -> Origin:
         raise ValueError("expected a URL such as http://127.0.0.1:3000, https://HOST[:port] or unix:///run/app.sock")
     if url.path.strip("/") or url.query or url.fragment or url.username is not None:
         raise ValueError("give only the scheme, host and port; requests keep their own path and credentials")
-    return Origin(url.scheme, url.hostname, url.port or (443 if url.scheme == "https" else 80))
+    return Origin(url.scheme, url.hostname or "", url.port or (443 if url.scheme == "https" else 80))
 
 
 def _parse_web_url(text: str) -> str:

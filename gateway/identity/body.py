@@ -1,5 +1,6 @@
 """All that the gateway wants from a request body, found in one pure step, so that a large one can be read elsewhere."""
 
+import re
 from collections.abc import Iterator
 from hashlib import sha256
 from itertools import islice
@@ -126,7 +127,14 @@ def _key_values(
     except NotCanonical:
         readings = exact_json.lenient_readings(plain) if place == "json" else []
         values = [value for reading in readings for value in exact_json.compile_path(name).find(reading).values()]
-    return [str(value) if type(value) in (str, int) else None for value in values if value is not None]
+    return [_key_text(value) for value in values if value is not None]
+
+
+def _key_text(value: Any) -> str | None:
+    """None unless it is a string or an integer."""
+    if isinstance(value, msgspec.Raw) and (long_integer := re.fullmatch(rb"(-?\d+)e(\d{1,3})", value)):
+        return long_integer[1].decode() + "0" * int(long_integer[2])
+    return str(value) if type(value) in (str, int) else None
 
 
 def _notes(rules: BodyRules, kind: str, document: Any) -> dict[str, str]:

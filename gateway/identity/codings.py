@@ -2,10 +2,15 @@
 
 import gzip
 import io
+import sys
 import zlib
 
 import brotli
-import zstandard
+
+if sys.version_info >= (3, 14):
+    from compression import zstd
+else:
+    from backports import zstd
 
 
 class TooLarge(Exception):
@@ -20,7 +25,7 @@ def decode(body: bytes, encoding: bytes, limit: int) -> bytes | None:
     for coding in reversed(codings):
         try:
             body = _DECODERS[coding](body, limit + 1)
-        except (KeyError, OSError, EOFError, zlib.error, brotli.error, zstandard.ZstdError):
+        except (KeyError, OSError, EOFError, zlib.error, brotli.error, zstd.ZstdError):
             return None
         if len(body) > limit:
             raise TooLarge
@@ -48,7 +53,7 @@ def _brotli(body: bytes, most: int) -> bytes:
 
 
 def _zstd(body: bytes, most: int) -> bytes:
-    return zstandard.ZstdDecompressor().stream_reader(body, read_across_frames=True).read(most)
+    return zstd.ZstdFile(io.BytesIO(body)).read(most)
 
 
 _DECODERS = {

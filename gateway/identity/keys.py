@@ -41,6 +41,7 @@ class Source:
         self.headers = [name.lower().encode() for name in rule.header]
         self.cookie = rule.cookie.encode() if isinstance(rule, KeyPart) and rule.cookie else b""
         self.query = rule.query
+        self._is_part = isinstance(rule, KeyPart)
         self.in_body = ("json", rule.json_path) if rule.json_path else ("form", rule.form) if rule.form else None
         self.is_id = not self.cookie and all(map(_DELIVERY_HEADER.search, rule.header))
         if rule.header:
@@ -63,6 +64,8 @@ class Source:
             values = found if isinstance(found, list) else [found]
         elif body and body.keys and self.in_body:
             values = body.keys[self.in_body]
+        if self._is_part:  # an empty part would be one key for everybody who sends it
+            values = [value for value in values if value]
         if not values:
             raise Absent("key_missing", f"This route needs a key in {self.place}.")
         return values
@@ -90,7 +93,7 @@ class KeyRule:
         """The key, and for a composite one the id within it that people know it by."""
         if not self.is_composite:
             return self._whole(request, body), ""
-        parts = [sorted(set(map(str, source.values(request, body)))) for source in self.sources]
+        parts = [sorted(set(source.values(request, body))) for source in self.sources]
         label = parts[0][0] if parts and self.sources[0].is_id else ""
         if not (label.isascii() and label.isprintable() and len(label) <= _LONGEST_LABEL) or label[:1] == '"':
             label = ""
