@@ -100,7 +100,6 @@ class _Sweep:
         try:
             visit = await Inquiry(self._ledger, self._rules, id, pace.ask_seconds).run()
         except Unreadable:  # until the next rescan; a reload that brings the missing key starts one
-            metrics.STORE_ERRORS.labels("read").inc()
             return _READ_SECONDS
         except (StoreError, Refused):
             self._schedule.later(id, 0, is_urgent=pace is _URGENT)
