@@ -6,6 +6,8 @@ import typer
 
 from gateway import __version__
 from gateway.cli.check import check
+from gateway.cli.demo import demo
+from gateway.cli.keys import keys
 from gateway.cli.serve import serve
 
 app = typer.Typer(
@@ -16,7 +18,9 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 app.command()(serve)
+app.command()(demo)
 app.command()(check)
+app.add_typer(keys, name="keys")
 
 
 def _print_version(asked: bool) -> None:

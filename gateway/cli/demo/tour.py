@@ -1,0 +1,101 @@
+"""The cases, as real requests. Each row shows what came back, and the tour stops if that is not what it claims."""
+
+import asyncio
+import time
+from collections import Counter
+from typing import Any, NamedTuple
+
+import aiohttp
+
+from gateway.cli.demo import DemoError
+from gateway.cli.demo.screen import Screen
+
+_DUPLICATES = 20
+_PATIENCE = 30
+
+
+class Refund(NamedTuple):
+    tenant: str
+    key: str
+    order: str
+    amount: int
+    path: str = "/refunds"
+
+
+class Reply(NamedTuple):
+    status: int
+    decision: str
+    body: dict[str, Any]
+
+
+class Tour:
+    def __init__(self, screen: Screen, http: aiohttp.ClientSession, gateway: str, backend: str) -> None:
+        self._screen, self._http, self._gateway, self._backend = screen, http, gateway, backend
+        self._refunds = 0
+
+    async def run(self) -> tuple[Refund, str]:
+        """Returns the request that is left unknown, and its record's id."""
+        step, first = self._screen.step, Refund("acme", "key-1", "A-1", 25)
+        self._screen.columns()
+        step("A first request runs")
+        await self._show(first, "executed")
+        step("Its retry gets the stored answer")
+        await self._show(first, "replayed")
+        step("The same key with another amount is refused")
+        await self._show(first._replace(amount=250), "key_reused")
+        step(f"{_DUPLICATES} copies at once: one runs, and the others wait for its answer")
+        await self._show_together(Refund("acme", "key-2", "A-2", 40))
+        step("Another caller who picks the same key is served separately")
+        await self._show(first._replace(tenant="globex"), "executed")
+
+        step("The backend pays, but its answer is lost: the gateway asks it what happened")
+        lost = Refund("acme", "key-3", "A-3", 60)
+        await self._show(lost, "outcome_unknown", lose_answer=True)
+        started = time.monotonic()
+        while (
+            reply := await self._send(lost)
+        ).decision == "outcome_unknown" and time.monotonic() < started + _PATIENCE:
+            await asyncio.sleep(0.1)
+        await self._row(lost, reply, "replayed", remark=f"{time.monotonic() - started:.1f}s later")
+
+        step("Lost again, on a route that has no way to ask: the key is held for you")
+        held = Refund("acme", "key-4", "A-4", 90, "/bank-refunds")
+        await self._show(held, "outcome_unknown", lose_answer=True)
+        return held, (await self._show(held, "outcome_unknown", remark="a retry")).body["record"]
+
+    async def _show(self, refund: Refund, expected: str, *, lose_answer: bool = False, remark: str = "") -> Reply:
+        reply = await self._send(refund, lose_answer=lose_answer)
+        await self._row(refund, reply, expected, remark=remark)
+        return reply
+
+    async def _show_together(self, refund: Refund) -> None:
+        replies = await asyncio.gather(*(self._send(refund) for _ in range(_DUPLICATES)))
+        counts = Counter(reply.decision for reply in replies)
+        for number, decision in enumerate(sorted(counts)):
+            reply = next(reply for reply in replies if reply.decision == decision)
+            await self._row(refund, reply, "replayed" if number else "executed", remark=f"{counts[decision]} of them")
+
+    async def _send(self, refund: Refund, *, lose_answer: bool = False) -> Reply:
+        headers = {"X-Tenant-Id": refund.tenant, "Idempotency-Key": refund.key}
+        if lose_answer:
+            headers["X-Demo"] = "lose-answer"
+        body = {"order": refund.order, "amount": refund.amount}
+        async with self._http.post(self._gateway + refund.path, json=body, headers=headers) as response:
+            answer = await response.json(content_type=None)
+            is_replay = "Idempotent-Replayed" in response.headers
+            return Reply(response.status, answer.get("code") or ("replayed" if is_replay else "executed"), answer)
+
+    async def _row(self, refund: Refund, reply: Reply, expected: str, *, remark: str = "") -> None:
+        async with self._http.get(f"{self._backend}/refunds") as response:
+            before, self._refunds = self._refunds, (await response.json())["count"]
+        self._screen.row(
+            f"{refund.tenant:<7}{refund.key} {f'${refund.amount}':>5}",
+            remark,
+            reply.status,
+            reply.decision,
+            reply.body.get("id", ""),
+            self._refunds,
+            self._refunds - before,
+        )
+        if reply.decision != expected:
+            raise DemoError(f"the demo expected {expected} here, but got {reply.status} {reply.decision}")
