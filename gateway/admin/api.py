@@ -14,7 +14,7 @@ from prometheus_client import CollectorRegistry
 from gateway.admin import openapi
 from gateway.admin.endpoints import ENDPOINTS, ERRORS, ApiError, Call, Endpoint
 from gateway.admin.inputs import Input, Resolve, Signed, invalid, parse_id
-from gateway.admin.operations import Operations
+from gateway.admin.operations import Operations, largest_answer
 from gateway.admin.overview import Overview, count_decisions, overview
 from gateway.admin.status import Status
 from gateway.records.states import Refused
@@ -79,7 +79,7 @@ class Api:
         operations = Operations(self._status.config, self._status.ledger)
         id = parse_id(request.match_info["id"]) if "id" in request.match_info else b""
         # Escapes and base64 make an answer larger in JSON than it is.
-        largest = _LARGEST_INPUT + (2 * operations.largest_answer if endpoint.input is Resolve else 0)
+        largest = _LARGEST_INPUT + (2 * largest_answer(self._status.config) if endpoint.input is Resolve else 0)
         given = await _decode(request.clone(client_max_size=largest), endpoint.input) if endpoint.input else None
         if isinstance(given, Signed):
             given.who = f"{given.who.strip() or 'admin token'} from {request.remote}"

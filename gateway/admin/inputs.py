@@ -15,7 +15,7 @@ StateName = Literal["in_progress", "completed", "failed", "released", "unknown"]
 Listed = Literal["open", "unknown", "in_progress", "failed", "completed", "released", "any"]
 
 LARGEST_PAGE = 1000
-_LONGEST_REASON, _LONGEST_NAME, _LONGEST_HEAD = 500, 100, 16 << 10
+_LONGEST_REASON, _LONGEST_NAME, _LONGEST_HEAD = 500, 200, 16 << 10
 _BODILESS = (204, 205, 304)
 _SET_BY_GATEWAY = HOP_BY_HOP | {b"content-length", b"date", b"idempotent-replayed"}
 _TIME = "A date and time (UTC unless it has an offset), or an age such as `2h`."

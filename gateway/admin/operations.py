@@ -81,13 +81,16 @@ def _refusing() -> Iterator[None]:
         raise Refused("store_unavailable", f"{error}{doubt}") from None
 
 
+def largest_answer(config: Config) -> int:
+    return max(route.max_response for route in config.routes)
+
+
 class Operations:
     def __init__(self, config: Config, ledger: Ledger) -> None:
         self._config = config
         self._ledger = ledger
         self._shelf = ledger.shelf
         self._store = ledger.shelf.store
-        self.largest_answer = max(route.max_response for route in config.routes)
 
     async def page(self, query: Query) -> Page:
         """Open records come longest unknown first, and the others in no order."""
@@ -141,7 +144,7 @@ class Operations:
         return record_view(id, _present(id, found.record), found.now)
 
     async def resolve(self, id: bytes, change: Resolve) -> RecordView:
-        answer = change.answer(self.largest_answer)
+        answer = change.answer(largest_answer(self._config))
         return record_view(
             id,
             *await self._change(id, change, lambda record, now: states.resolve(record, now, answer, change.decision)),
@@ -155,7 +158,7 @@ class Operations:
                 raise Refused(
                     "changed",
                     "the record was unknown but is now completed, so a retry would act a second time; "
-                    "to release it all the same, name its state as completed too",
+                    "to release it all the same, also give `state` as completed",
                 )
             return released
 

@@ -135,7 +135,9 @@ def record_view(id: bytes, record: Record, now: int) -> RecordView:
         expires_at=None if held else moment(now + lifetime),
         status=record.status or None,
         stored_bytes=len(record.answer.body) if record.answer else None,
-        reconciliation=Reconciliation(detail.asks, detail.last_ask, next_ask) if detail.asks else None,
+        reconciliation=Reconciliation(detail.asks, detail.last_ask, next_ask)
+        if detail.asks or detail.last_ask
+        else None,
         history=[AuditEntry(moment(entry.at), entry.action, entry.who, entry.why) for entry in record.history],
         actions=_actions(record, now),
     )
