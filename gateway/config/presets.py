@@ -2,6 +2,9 @@
 
 from typing import Any, NamedTuple
 
+from gateway.config.values import as_list
+from gateway.routes import Pattern
+
 Raw = dict[str, Any]
 
 
@@ -27,15 +30,16 @@ _SENDERS = {
 }
 
 
-def _webhook(name: str, has_secret: bool) -> Raw:
+def _webhook(name: str, has_secret: bool, matches_host: bool) -> Raw:
     sender = _SENDERS[name]
     parts: list[Raw | str] = [sender.id, "fingerprint"]
-    fingerprint: Raw = {"host": False}
+    fingerprint: Raw = {}
     if name == "stripe":
         fingerprint |= {"body": "json", "ignore": ["$.pending_webhooks"]}  # a live counter
     if has_secret and sender.signs_time:
         # Nothing unsigned may name the record, or a captured delivery could be respelled and run again.
-        fingerprint = {"body": "json", **fingerprint, "query": False, "path": "folded"}
+        # Only what the route matches on is left, which keeps one event's deliveries to two endpoints apart.
+        fingerprint |= {"body": "json", "host": matches_host, "query": False, "path": "folded"}
     if name == "twilio" and not has_secret:
         parts.append({"header": "X-Twilio-Signature"})  # its answers are instructions: only for the same signature
     return {
@@ -59,6 +63,13 @@ def _webhook(name: str, has_secret: bool) -> Raw:
     }
 
 
+def _matches_host(patterns: object) -> bool:
+    try:
+        return all(Pattern.parse(str(text)).host for text in as_list(patterns))
+    except ValueError:
+        return False
+
+
 def _form(session: object) -> Raw:
     return {
         "key": {"parts": [{"cookie": session}, "fingerprint"]},
@@ -76,7 +87,7 @@ def _form(session: object) -> Raw:
 def preset(route: Raw) -> Raw:
     """The settings that a route's `webhook` or `form` stands for. The schema reports a malformed one."""
     if (name := str(route.get("webhook")).lower()) in _SENDERS:
-        return _webhook(name, has_secret=bool(route.get("secret")))
+        return _webhook(name, has_secret=bool(route.get("secret")), matches_host=_matches_host(route.get("match")))
     form = route.get("form")
     session = form.get("session") if isinstance(form, dict) else form
     return _form(session) if isinstance(session, str) else {}

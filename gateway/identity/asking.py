@@ -1,5 +1,6 @@
 """Callers verified by asking the backend who they are. The answer is never cached."""
 
+import re
 from collections.abc import Awaitable, Callable, Sequence
 
 from gateway.config.route import Caller
@@ -11,7 +12,11 @@ from gateway.problems import Problem
 Fetch = Callable[[str, Sequence[Header], str, bytes], Awaitable[Answer]]
 """GET a target from the route's backend with these headers, for this peer and scheme. Raises Problem."""
 
-_ABOUT_THE_REQUEST = (b"content-", b"if-", b"accept", b"range", b"cache-control", b"idempotency-key", b"x-http-method")
+# Some frameworks let a header replace the method or the path, and the caller must not choose the question.
+_ABOUT_THE_REQUEST = re.compile(
+    rb"(?i)content[-_]|if[-_]|accept|range$|cache.control|(x.)?idempotency.key|"
+    rb"x.(http.)?method|x.(original|rewrite|forwarded).ur[il]|(script.name|path.info)$"
+)
 _ASKING = ((b"Accept", b"application/json"), (b"Cache-Control", b"no-cache"))
 
 
@@ -25,7 +30,7 @@ class AskedCaller:
 
     async def __call__(self, request: Request) -> bytes:
         # Every other header goes along, so that the backend decides just as it will for the request itself.
-        headers = [header for header in request.headers if not header[0].lower().startswith(_ABOUT_THE_REQUEST)]
+        headers = [header for header in request.headers if not _ABOUT_THE_REQUEST.match(header[0])]
         answer = await self._fetch(self._target, [*headers, *_ASKING], request.peer, request.scheme)
         cause = f"GET {self._target} answered {answer.status}"
         if answer.status == 200:

@@ -11,25 +11,33 @@ from gateway.messages import REPEAT, Request, cookie, cookies
 from gateway.problems import Problem
 
 # docs/callers.md lists these; a change would refuse retries of requests that older releases recorded.
+# One header too many costs a refusal and one too few a leak, so the list leans to too many.
 _CREDENTIAL_HEADER = re.compile(
-    rb"authori[sz]ation|authenticat|token|secret|passw|tenant|account|session|jwt|assertion|principal|"
-    rb"(api|access|app|application|auth|subscription|client|consumer|functions|license|private|project)-?key|"
-    rb"(^|-)(auth|user|username|email|subject|org|organi[sz]ation|customer|merchant|workspace|project|team|login|"
-    rb"uid|sub|groups?)(-?(id|name))?$|"
-    rb"(client|app|application|consumer)-?id$|client-(cert|dn|s-dn|fingerprint|serial)|clientcert|ssl-cert|"
-    rb"^x-(auth-request|consumer|credential|amzn-oidc|amzn-mtls|authentik|endpoint-api)-|^x-key$"
+    rb"authori[sz]ation|authenticat|token|secret|passw|credential|bearer|tenant|account|session|jwt|assertion|"
+    rb"principal|identity|user-?info|impersonat|on-behalf-of|api-?key|key(-?id)?$|"
+    rb"(^|-)(auth|user|email|subject|org|organi[sz]ation|company|customer|merchant|partner|shop|store|workspace|"
+    rb"project|team|login|uid|sid|sub|groups?|roles?)(-?(id|uuid|name))?$|"
+    rb"(client|app|application|consumer)-?id$|client-?cert|ssl-(cert|client)|"
+    rb"client-(cn|dn|s-dn|san|subject|fingerprint|serial)|"
+    rb"^x-(auth|consumer|amzn-oidc|amzn-mtls|authentik|endpoint-api)-|^(signature|sudo)$"
 )
 _NOT_A_CREDENTIAL = re.compile(rb"idempoten")
+# Whole names: AWSELBAuthSessionCookie, NSC_AAAC and a Rails app's _gateway_session all sign somebody in.
 _INCIDENTAL_COOKIE = re.compile(
-    rb"AWSALB|AWSELB|GCLB$|GCILB$|ARRAffinity|ApplicationGatewayAffinity|ASLBSA|INGRESSCOOKIE$|SERVERID$|ROUTEID$|"
-    rb"route$|BIGipServer|TS01|NSC_|__cf_bm$|__cflb$|__cfruid$|_cfuvid$|cf_clearance$|ak_bmsc$|bm_s[vz]$|_abck$|"
-    rb"incap_ses_|visid_incap_|_ga$|_ga_|_gid$|_gat|_gcl_|__utm|_fb[pc]$|_hj|_cl[cs]k$|_uet[sv]id$|_pk_|_dd_s$|ajs_|"
-    rb"mp_.*_mixpanel$|(?i:amp_)|ph_.*_posthog$|__hs|hubspotutk$|ai_(user|session)$|__stripe_[ms]id$|Optanon"
+    rb"AWSALB(TG)?(CORS)?|AWSALBAPP-\d|AWSELB(CORS)?|GCLB|GCILB|ARRAffinity(SameSite)?|"
+    rb"ApplicationGatewayAffinity(CORS)?|ASLBSA(CORS)?|INGRESSCOOKIE|SERVERID|ROUTEID|route|BIGipServer.*|"
+    rb"TS01[0-9a-f]{6,}|__cf_bm|__cflb|__cfruid|_cfuvid|cf_clearance|ak_bmsc|bm_s[vz]|_abck|"
+    rb"(incap_ses|visid_incap)_[\d_]+|_ga|_ga_[A-Z0-9]+|_gid|_gat|_gat_(gtag_|UA-).*|_gcl_[a-z]{2}|__utm[a-z]|_fb[pc]|"
+    rb"_hj[A-Z].*|_cl[cs]k|_uet[sv]id|_pk_(id|ses|ref)[._].*|_dd_s|ajs_(anonymous|user|group)_id|mp_.*_mixpanel|"
+    rb"(amp|AMP|AMP_MKTG)_[0-9a-f]{6,10}|ph_.*_posthog|__hs(tc|sc|src)|hubspotutk|ai_(user|session)|__stripe_[ms]id|"
+    rb"Optanon(Consent|AlertBoxClosed)"
 )
-# These are minted afresh for each attempt, so they cannot name a caller.
+# These are minted afresh for each attempt or each answer, so they cannot name a caller.
 _PER_ATTEMPT = re.compile(
-    rb"eyJ[\w-]*\.[\w-]*\.|^(?i:AWS4?[ -]|Signature |Digest |Hawk |OAuth .*signature|HMAC|SharedKey|MAC |"
-    rb"Negotiate |NTLM )|(?i:signature=)|\bv[1-4]\.(?:local|public)\."
+    rb"eyJ[\w-]{12}|"  # JSON in base64: a JWT, or a session of Flask or Laravel
+    rb"\bv[1-4]\.(?:local|public)\.|\bya29\.|"  # PASETO, Google's access tokens
+    rb"^\.eJ|^Fe26\.2|--[\w%+/=]{16,48}--|--[0-9a-f]{40}|"  # sessions kept in the cookie: Django, iron, Rails
+    rb"^(?i:AWS4?[ -]|Signature |Digest |Hawk |OAuth .*signature|HMAC|SharedKey|MAC |Negotiate |NTLM )|(?i:signature=)"
 )
 
 
@@ -95,7 +103,7 @@ class CredentialRule:
                 return []
         elif b"cookie" not in self._listed:
             return []
-        found = [pair for pair in cookies(request) if not _INCIDENTAL_COOKIE.match(pair[0])]
+        found = [pair for pair in cookies(request) if not _INCIDENTAL_COOKIE.fullmatch(pair[0])]
         return sorted(found, key=lambda pair: pair[0])
 
     def material(self, request: Request) -> bytes:

@@ -3,6 +3,7 @@
 import base64
 import hashlib
 import hmac
+import re
 import time
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
@@ -15,6 +16,8 @@ from gateway.messages import REPEAT, Request
 from gateway.problems import Problem
 
 _MOST_TWILIO_FIELDS = 1000
+# `id.time.body` could be split again at later dots, into another id, time and body. That id would hold the true time.
+_HOLDS_A_TIME = re.compile(rb"\.\d{10}(\.|$)")
 
 
 class _Signed(NamedTuple):
@@ -59,8 +62,7 @@ def _slack(value: bytes, request: Request, route: Route) -> _Signed:
 
 def _standard(value: bytes, request: Request, route: Route) -> _Signed:
     name, timestamp = (request.fields.get(header, b"") for header in (b"webhook-id", b"webhook-timestamp"))
-    # With a dot in the id, one signed text could be split into another id, time and body.
-    signatures = [] if b"." in name or not name else _after(b"v1,", value.split())
+    signatures = [] if not name or _HOLDS_A_TIME.search(name) else _after(b"v1,", value.split())
     return _Signed(signatures, [(name, b".", timestamp, b".", request.body)], timestamp)
 
 

@@ -11,7 +11,7 @@ import msgspec
 
 from gateway.config.route import Jwt
 from gateway.identity.callers import Absent
-from gateway.messages import Request
+from gateway.messages import REPEAT, Request
 from gateway.problems import Problem
 
 _FETCH_SECONDS = 5
@@ -34,6 +34,8 @@ class JwtCaller:
     async def __call__(self, request: Request) -> bytes:
         if not (value := request.fields.get(self._header)):
             raise Absent("caller_unverified", f"This route needs a JWT in the {self._rule.header} header.")
+        if REPEAT in value:
+            raise Problem("caller_unverified", f"The request repeats the {self._rule.header} header.")
         token = value[7:].strip() if value[:7].lower() == b"bearer " else value
         age = time.monotonic() - self._fetched_at
         if age > self._rule.refresh:
@@ -49,9 +51,11 @@ class JwtCaller:
             header = jwt.get_unverified_header(token)
             if header.get("alg") not in rule.algorithms:
                 raise jwt.InvalidAlgorithmError
-            if not self._candidates(header):
-                await self._fetch(wait_for_turn=True)  # the issuer may have rotated its keys
-            claims = self._decode(token, header)
+            try:
+                claims = self._decode(token, header)
+            except jwt.InvalidSignatureError:
+                await self._fetch(wait_for_turn=True)  # the issuer may have a new key, even under an old id or none
+                claims = self._decode(token, header)
             name = claims.get(rule.claim)
             if type(name) not in (str, int) or name == "":
                 raise jwt.MissingRequiredClaimError(rule.claim)
@@ -76,9 +80,13 @@ class JwtCaller:
         rule = self._rule
         for key in self._candidates(header):
             try:
+                public = jwt.PyJWK(key, header["alg"])
+            except (jwt.PyJWTError, ValueError, TypeError, KeyError):
+                continue  # one malformed key must not hide the others
+            try:
                 return jwt.decode(
                     token,
-                    jwt.PyJWK(key, header["alg"]),
+                    public,
                     algorithms=rule.algorithms,
                     audience=rule.audience,
                     issuer=[rule.issuer],
@@ -86,7 +94,7 @@ class JwtCaller:
                     # `iat` only informs, and an issuer's clock may run ahead of ours.
                     options={"require": ["exp"], "verify_iat": False, "verify_sub": False},
                 )
-            except (jwt.InvalidSignatureError, jwt.InvalidKeyError, jwt.PyJWKError):
+            except (jwt.InvalidSignatureError, jwt.InvalidKeyError):
                 continue
         raise jwt.InvalidSignatureError
 
@@ -112,7 +120,9 @@ class JwtCaller:
                 text = b""
                 while len(text) <= _LARGEST_KEY_SET and (chunk := await reply.content.readany()):
                     text += chunk
-            keys = [key for key in msgspec.json.decode(text, type=_KeySet).keys if key.get("use", "sig") == "sig"]
+            published = msgspec.json.decode(text, type=_KeySet).keys
+            # With its private half (`d`) published, anybody can sign with a key.
+            keys = [key for key in published if key.get("use", "sig") == "sig" and "d" not in key]
             if keys != self._keys:
                 self._keys, self._verified = keys, {}
             self._fetched_at, self._failure = time.monotonic(), ""

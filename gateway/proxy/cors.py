@@ -10,9 +10,14 @@ _EXPOSED = b"Idempotent-Replayed, Idempotency-Key, Retry-After, X-Should-Retry, 
 _without_permission = header_remover(b"access-control-allow-origin", b"access-control-allow-credentials")
 
 
+def _as_browsers_write(origin: str) -> str:
+    origin = origin.lower().rstrip("/")
+    return origin.removesuffix({"http": ":80", "https": ":443"}.get(origin.partition(":")[0], ""))
+
+
 class CorsRule:
     def __init__(self, rule: Cors) -> None:
-        self._origins = {origin.lower().rstrip("/").encode() for origin in rule.origins}
+        self._origins = {_as_browsers_write(origin).encode() for origin in rule.origins}
         self._credentials = b"Access-Control-Allow-Credentials: true\r\n" if rule.credentials else b""
 
     def permission(self, request: Request) -> bytes:
