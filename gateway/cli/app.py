@@ -6,6 +6,8 @@ import typer
 
 from gateway import __version__
 from gateway.cli.check import check
+from gateway.cli.explain import TwoRequests, explain
+from gateway.cli.init import init
 from gateway.cli.demo import demo
 from gateway.cli.keys import keys
 from gateway.cli.serve import serve
@@ -19,7 +21,9 @@ app = typer.Typer(
 )
 app.command()(serve)
 app.command()(demo)
+app.command()(init)
 app.command()(check)
+app.command(cls=TwoRequests)(explain)
 app.add_typer(keys, name="keys")
 
 

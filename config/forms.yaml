@@ -1,0 +1,19 @@
+# A web app whose forms must survive a double click. docs/forms.md explains the preset.
+upstream: ${APP_URL:-http://127.0.0.1:8000}
+listen: 127.0.0.1:8080
+store: sqlite:///idemgw.db
+namespace: forms
+
+# List only forms where a repeat is a mistake. "Add one more to the basket" is not one.
+routes:
+  - match: POST /checkout.php
+    form: {session: PHPSESSID}
+
+  - match: POST /orders/{order}/pay
+    form: {session: sessionid}   # Django's; Rails calls it _APP_session
+    timeout: 60s                 # this one waits for a bank
+    wait: 60s                    # and so does a second click
+
+  - match: POST /claims/new
+    form: {session: sessionid}
+    max_request: 50MiB           # it takes photographs

@@ -1,0 +1,74 @@
+"""`idemgw explain`"""
+
+from typing import Annotated, Any
+
+import typer
+from typer.core import TyperCommand
+
+from gateway.cli.options import ConfigFile, Namespace, UpstreamUrl, fail, failing_on, settings
+
+_SECOND = "second request"
+
+
+class TwoRequests(TyperCommand):
+    """As in curl, `--next` starts the flags of another request."""
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        if "--next" in args:
+            at = args.index("--next")
+            args, ctx.meta[_SECOND] = args[:at], args[at + 1 :]
+        return super().parse_args(ctx, args)
+
+
+def _flag(*names: str, metavar: str, help: str) -> Any:
+    return typer.Option(*names, metavar=metavar, help=help, show_default=False, rich_help_panel="The request")
+
+
+def explain(
+    context: typer.Context,
+    url: Annotated[list[str] | None, typer.Argument(metavar="URL", help="/path, or a whole URL.")] = None,
+    config: ConfigFile = None,
+    upstream: UpstreamUrl = None,
+    namespace: Namespace = None,
+    method: Annotated[str | None, _flag("--request", "-X", metavar="METHOD", help="POST, unless given.")] = None,
+    header: Annotated[list[str] | None, _flag("--header", "-H", metavar="LINE", help="`Name:` removes one.")] = None,
+    data: Annotated[list[str] | None, _flag("--data", "--data-binary", "-d", metavar="BODY", help="Or @FILE.")] = None,
+    json: Annotated[str | None, _flag("--json", metavar="BODY", help="A JSON body, or @FILE.")] = None,
+    cookie: Annotated[str | None, _flag("--cookie", "-b", metavar="A=1;B=2", help="Cookies.")] = None,
+    user: Annotated[str | None, _flag("--user", "-u", metavar="USER:PASSWORD", help="Basic authentication.")] = None,
+    file: Annotated[str | None, _flag("--file", metavar="FILE", help="A raw HTTP request; - is stdin.")] = None,
+    peer: Annotated[
+        str | None, _flag("--peer", metavar="IP", help="Its sender. Default: the first of trusted_proxies.")
+    ] = None,
+) -> None:
+    """Show how a sample request is treated, or whether a second would be replayed.
+
+    Flags after --next describe the second request; what they leave out stays as in the first:
+
+    idemgw explain -c FILE /payments -H 'Idempotency-Key: k1' -d amount=25 --next -d amount=26
+
+    Neither is sent, and the store is not opened. A `jwt` or `ask` caller is looked up as it is when serving.
+    """
+    import asyncio
+
+    from gateway.cli.explain_findings import examine
+    from gateway.cli.explain_samples import BadSample, Sample, from_flags
+    from gateway.cli.explain_text import show
+
+    each = [context.params]
+    if (rest := context.meta.pop(_SECOND, None)) is not None:
+        if "--next" in rest:
+            fail("idemgw: explain compares two requests; give --next once")
+        each.append(context.command.make_context(context.info_name, rest, context.parent).params)
+    options = {name: value for flags in each for name, value in flags.items() if value}
+    loaded = settings(
+        config or options.get("config"), **{name: options.get(name) for name in ("upstream", "namespace")}
+    )
+    peer = str(loaded.trusted_proxies[0].network_address) if loaded.trusted_proxies else "127.0.0.1"
+    sample, requests = Sample(), []
+    with failing_on(BadSample):
+        for flags in each:
+            sample, peer = from_flags(flags, sample), flags["peer"] or peer
+            requests.append(sample.request(peer))
+    with failing_on(OSError):  # an `upstream_ca` that holds no certificate
+        show(asyncio.run(examine(loaded, requests)), loaded.namespace)

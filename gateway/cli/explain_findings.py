@@ -1,0 +1,81 @@
+"""What the serving code makes of sample requests. No rule is repeated here."""
+
+import contextlib
+from dataclasses import dataclass
+
+from gateway.config import Config, Route
+from gateway.identity import Identity
+from gateway.identity.offload import Offload
+from gateway.messages import Answer, Request
+from gateway.problems import Problem
+from gateway.proxy.guarded import is_forwarded
+from gateway.proxy.plan import Plan
+from gateway.records import states
+from gateway.records.states import Verdict
+from gateway.routes import Match, Router
+from gateway.upstream import Upstream
+
+
+@dataclass
+class Finding:
+    request: Request
+    match: Match[Plan] | None
+    identity: Identity | None = None
+    problem: Problem | None = None
+    """Why it would not be guarded. `identity` is then what is known regardless of signature and caller."""
+
+    @property
+    def is_guarded(self) -> bool:
+        return bool(self.identity and not self.problem)
+
+    @property
+    def is_refused(self) -> bool:
+        return bool(self.match and self.problem and not is_forwarded(self.problem, self.match.route))
+
+
+async def examine(config: Config, requests: list[Request]) -> list[Finding]:
+    offload = Offload()
+
+    def plan_for(route: Route, **changes: object) -> Plan:
+        upstream = Upstream(route.upstream, route.upstream_ca)
+        plan = Plan(route.model_copy(update=changes), config, upstream, offload, None)
+        plan.identifier.body_rules = plan.identifier.body_rules._replace(digest_each_field=True)
+        return plan
+
+    plans = [plan_for(route) for route in config.routes]
+    router = Router(
+        [(pattern, plan) for plan in plans for pattern in plan.route.match], lambda plan: plan.mode != "pass"
+    )
+    findings = []
+    with contextlib.closing(offload):
+        for request in requests:
+            match = router.match(request.method, request.fields.get(b"host", b""), request.path)
+            findings.append(finding := Finding(request, match))
+            if match and match.route.mode != "pass":
+                try:
+                    finding.identity = await _identify(match.route, request, match)
+                except Problem as problem:
+                    finding.problem = problem
+                    # A captured sample's token or signature has usually expired, and the rest is still worth seeing.
+                    trusting = plan_for(match.route.route, caller=None, signature=None, secret=())
+                    with contextlib.suppress(Problem):
+                        finding.identity = await _identify(trusting, request, match)
+    return findings
+
+
+async def _identify(plan: Plan, request: Request, match: Match[Plan]) -> Identity:
+    async def read(limit: int) -> bytes:
+        if len(request.body) > limit:
+            raise Problem("request_too_large", f"The body is over `max_request`, {limit} bytes.")
+        return request.body
+
+    return await plan.identifier.identify(request, match.path, read)
+
+
+def verdict(first: Finding, second: Identity) -> Verdict:
+    """What the second request gets once the backend has answered the first with 200."""
+    if not (first.match and first.identity and first.is_guarded and first.identity.id == second.id):
+        return states.judge(None, 0, second)
+    plan = first.match.route
+    claim = plan.claim_for(first.identity, first.match)
+    return states.judge(states.conclude(claim, claim, plan.outcome_of(Answer(200, b""), True), 0), 0, second)

@@ -1,0 +1,162 @@
+"""Findings in words. Of a request they show the path, the key and names, never a credential or a value."""
+
+import shutil
+import textwrap
+from collections.abc import Iterable, Iterator
+
+import typer
+
+from gateway.cli.explain_findings import Finding, verdict
+from gateway.identity import Identity, record_id
+from gateway.identity.fingerprint import differing_fields
+from gateway.problems import Problem
+from gateway.proxy.plan import Plan
+from gateway.records.states import Verdict
+
+Row = tuple[str, str]
+
+_LABEL_WIDTH = 13
+_MOST_NAMES = 30
+
+
+def show(findings: list[Finding], namespace: str) -> None:
+    for number, finding in enumerate(findings, 1):
+        request = finding.request
+        _print(f"{f'{number}. ' * (len(findings) > 1)}{request.method} {request.path}", _describe(finding, namespace))
+        if len(findings) > 1:
+            typer.echo()
+    if len(findings) > 1:
+        first, second = findings
+        fate, rows = _compare(first, second)
+        if second.match and second.match.route.mode == "shadow":
+            rows.append(("Shadow", "That is under enforce. For now the route forwards it, and only reports this."))
+        _print(f"After the first has succeeded, the second would be {fate}.", rows)
+
+
+def _print(title: str, rows: Iterable[Row]) -> None:
+    typer.secho(title, bold=True)
+    width = max(40, min(shutil.get_terminal_size().columns, 120) - _LABEL_WIDTH - 2)
+    for label, text in rows:
+        text = "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in text)
+        lines = textwrap.wrap(text, width, break_long_words=False, break_on_hyphens=False)
+        indent = "\n" + " " * (_LABEL_WIDTH + 2)
+        typer.echo("  " + typer.style(label.ljust(_LABEL_WIDTH), dim=True) + indent.join(lines))
+
+
+def _describe(finding: Finding, namespace: str) -> Iterator[Row]:
+    if not finding.match:
+        yield "Route", "none matches"
+    else:
+        plan, identity = finding.match.route, finding.identity
+        yield "Route", f"{plan.label} ({plan.mode})"
+        if plan.route.signature:
+            yield "Signature", _signature(plan, finding.problem)
+        if identity:
+            is_known = finding.is_guarded or not plan.route.caller
+            yield "Key", f"{identity.key}, from {_key_places(plan)}"
+            yield "Caller", _caller(plan, identity, namespace) if is_known else "not identified"
+            yield "Credential", _credential(plan, identity)
+            if is_known:
+                yield "Record", identity.id.hex()
+            yield "Fingerprint", _fingerprint(plan, identity)
+    yield "Result", _result(finding)
+
+
+def _result(finding: Finding) -> str:
+    problem, is_shadow = finding.problem, finding.match and finding.match.route.mode == "shadow"
+    if not problem:
+        text = "guarded: it runs if its record is free" if finding.identity else "passes through, unguarded"
+    elif finding.is_refused:
+        cause = f" ({problem.cause})" if problem.cause != problem.reason else ""
+        text = f"refused with {problem.status} {problem.code}. {problem.reason}{cause}"
+    else:
+        text = f"forwarded unguarded. {problem.reason}"
+    return f"forwarded, as the route is in shadow mode. Under enforce, {text}" if is_shadow else text
+
+
+def _signature(plan: Plan, problem: Problem | None) -> str:
+    if not plan.route.secret:
+        return f"{plan.route.signature}, not verified, as the route has no `secret`"
+    is_doubtful = problem and problem.code in ("signature_invalid", "request_too_large")
+    return f"{plan.route.signature}, {'not accepted' if is_doubtful else 'verified'}"
+
+
+def _key_places(plan: Plan) -> str:
+    rule = plan.identifier.key
+    return " and ".join([source.place for source in rule.sources] + ["the fingerprint"] * rule.has_fingerprint)
+
+
+def _caller(plan: Plan, identity: Identity, namespace: str) -> str:
+    if not (rule := plan.route.caller):
+        return "everyone shares one key space, as no `caller` is set"
+    if identity.id == record_id(namespace, rule.scope, b"", identity.key, composite=plan.identifier.key.is_composite):
+        return f"everyone shares one key space, as the value of {rule.scope} looks new for each attempt"
+    name = identity.caller or "(hidden, as it may be a credential)"
+    return f"{name}, by {rule.scope}, {'verified' if rule.verified else 'not verified'}"
+
+
+def _credential_parts(plan: Plan, identity: Identity) -> dict[str, list[bytes]]:
+    rule, request = plan.identifier.credential, identity.request
+    parts = {name.decode("latin-1"): [request.fields[name]] for name in rule.headers(request)}
+    for name, value in rule.cookies(request):
+        # A cookie without `=` is all value.
+        parts.setdefault(f"cookie {name.decode('latin-1')}" if value else "a bare cookie", []).append(name + value)
+    return parts
+
+
+def _credential(plan: Plan, identity: Identity) -> str:
+    if plan.route.caller and plan.route.caller.verified:
+        return "not compared, as the caller is verified"
+    names = _credential_parts(plan, identity)
+    return f"{_listed(names)}; a retry must send the same" if names else "none"
+
+
+def _fingerprint(plan: Plan, identity: Identity) -> str:
+    rule, names = plan.route.fingerprint, list(identity.field_digests or {})
+    if any(name.startswith("$") for name in names):
+        text = _listed(name for name in names if name != "body")
+        return f"{text}; ignoring {_listed(rule.ignore)}" if rule.ignore else text
+    text = _listed("the body's bytes" if name == "body" else name for name in names)
+    return f"{text} (it has none of `fields`, or does not parse)" if rule.fields else text
+
+
+def _compare(first: Finding, second: Finding) -> tuple[str, list[Row]]:
+    if second.problem and second.is_refused:
+        return f"REFUSED with {second.problem.status} {second.problem.code}", [("Why", second.problem.reason)]
+    if not (second.match and second.identity and second.is_guarded):
+        return "RUN", [("Why", "It is not guarded.")]
+    if not (first.match and first.identity and first.is_guarded):
+        return "RUN", [("Why", "The first leaves no record.")]
+    one, other, plan = first.identity, second.identity, second.match.route
+    found = verdict(first, other)
+    fields = _listed(differing_fields(one.field_digests or {}, other.field_digests or {}))
+    if found is Verdict.REPLAY:
+        rows = [("Why", "It has the same caller, key and fingerprint.")]
+        if (one.request.target, one.request.body) != (other.request.target, other.request.body):
+            rows.append(("Note", "Its URL or body differs, but not in anything that counts."))
+        return "REPLAYED", rows
+    if found is Verdict.RUN:
+        if one.key == other.key:
+            return "RUN", [("Why", "It has another caller, and each caller has keys of its own.")]
+        if plan.identifier.key.has_fingerprint and one.fingerprint != other.fingerprint:
+            return "RUN", [("Why", "Its fingerprint differs, and that is part of the key."), ("Differs", fields)]
+        return "RUN", [("Why", "It has another key.")]
+    fate = f"REFUSED with {Problem(found.value).status} {found.value}"
+    if found is Verdict.CREDENTIAL_CHANGED:
+        before, after = _credential_parts(first.match.route, one), _credential_parts(plan, other)
+        changed = sorted(name for name in before | after if before.get(name) != after.get(name))
+        return fate, [
+            ("Why", "It has the same key but another credential: a refreshed token, or a stranger."),
+            ("Differs", _listed(changed)),
+            ("Hint", "A verified `caller` (jwt, ask or a trusted header) tells the two apart."),
+        ]
+    rows = [("Why", "It has the same key but is another request."), ("Differs", fields)]
+    if fields.startswith("$"):
+        rows.append(("Hint", "If a retry may change a field, leave that field out of the route's `fingerprint`."))
+    return fate, rows
+
+
+def _listed(names: Iterable[str]) -> str:
+    names = list(names)
+    more = f" and {len(names) - _MOST_NAMES} more" if len(names) > _MOST_NAMES else ""
+    return ", ".join(names[:_MOST_NAMES]) + more

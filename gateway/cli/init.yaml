@@ -1,0 +1,48 @@
+# idemgw makes the routes below safe to retry. `idemgw check -c FILE` validates this file.
+
+# 1. Your backend, and where its clients connect from now on.
+upstream: "http://127.0.0.1:3000"
+listen: 127.0.0.1:8080
+
+# 2. Who is calling? Uncomment one of these three before you go live.
+#
+# Until you do, all callers share one key space, and a record is bound to the exact credential that made it.
+# That is safe, but a retry with a refreshed token is refused (409), and so is a second caller who picks
+# the same key. A verified caller has keys of its own, and gets its answer under any valid token.
+#
+# (a) Callers send JWTs, and the issuer publishes its keys:
+# caller:
+#   jwt:
+#     jwks: https://login.example.com/.well-known/jwks.json
+#     issuer: https://login.example.com/
+#     audience: payments-api
+#
+# (b) The backend can say whose credential it is, with an answer such as {"id": 42}:
+# caller: {ask: GET /me, id: $.id}
+#
+# (c) A proxy in front signs callers in, and overwrites a header with the caller's name:
+# caller: {header: X-Forwarded-User, trusted: true}
+# trusted_proxies: [127.0.0.1]
+
+# 3. Where records are kept. A SQLite file serves one host; gateways on several hosts must share a Redis.
+store: sqlite:///idemgw.db
+# store: redis://127.0.0.1:6379
+
+# 4. What to guard. The first match wins, and everything else passes through.
+defaults:
+  mode: enforce    # `shadow` is a dry run: it forwards everything and reports what it would have done
+  required: true   # `false` forwards requests that have no Idempotency-Key, instead of answering 400
+  ttl: 24h         # longer than any client keeps retrying
+  timeout: 30s     # longer than the backend's slowest answer
+
+routes:
+  - POST /payments
+  # - match: POST /orders/{order}/refunds
+  #   fingerprint: {ignore: [$.sent_at]}   # fields that may change between retries
+  # - {match: POST /hooks/stripe, webhook: stripe, secret: "${STRIPE_WEBHOOK_SECRET}"}
+  # - {match: POST /checkout.php, form: {session: PHPSESSID}}
+
+# Health and metrics. A token also switches on the records API and the console.
+admin:
+  listen: 127.0.0.1:8081
+  # token: ${ADMIN_TOKEN}
