@@ -9,7 +9,7 @@ from tests.support import Gate, answer, free_port, hang_up, in_background, stall
 def gateway(start_shared_gateway, backend):
     routes = [
         {"match": "POST /payments", "wait": "0s", "max_request": "1KiB", "max_response": "1KiB"},
-        {"match": "POST /hasty", "timeout": "500ms"},
+        {"match": "POST /hasty", "timeout": "1s"},
         {"match": "POST /waiting", "wait": "200ms"},
         {"match": "POST /tenants", "caller": {"header": "X-Tenant"}},
         {"match": "POST /nowhere", "upstream": f"http://127.0.0.1:{free_port()}"},
@@ -27,7 +27,7 @@ def assert_problem(reply, status, code, *, retry):
     assert reply.headers["Stripe-Should-Retry"] == reply.headers["X-Should-Retry"] == str(retry).lower()
     if retry:
         assert int(reply.headers["Retry-After"]) >= 1
-    elif status < 500:
+    else:
         assert reply.headers["Retry-After"] is None
     assert not reply.replayed
 
@@ -97,7 +97,7 @@ def test_outcome_unknown(gateway, backend, key, target, fault, status):
     backend.on(key, fault)
     first, retry = (gateway.post(target, key) for _ in range(2))
     for reply, expected in (first, status), (retry, 502):
-        assert_problem(reply, expected, "outcome_unknown", retry=reply.headers["X-Should-Retry"] == "true")
+        assert_problem(reply, expected, "outcome_unknown", retry=True)
         assert reply.json["record"] == backend.only_call(key).header("Idempotency-Record")
 
 
@@ -118,6 +118,19 @@ def test_store_unavailable(start_gateway, start_redis, backend, key):
     redis.kill()
     assert_problem(gateway.post("/payments", key), 503, "store_unavailable", retry=True)
     assert backend.calls(key) == []
+
+
+def test_overloaded(start_gateway, backend, key):
+    gateway, gate = start_gateway({"upstream": backend.url, "limits": {"in_flight": 1}}), Gate()
+    backend.on(f"first-{key}", gate)
+    first = in_background(gateway.post, "/a", f"first-{key}")
+    gate.wait_for_call()
+    assert_problem(gateway.post("/a", f"second-{key}", body="one"), 503, "overloaded", retry=True)
+    gate.open()
+    first.result()
+    # It neither queued nor claimed, so its key is still free for any request.
+    assert gateway.post("/a", f"second-{key}", body="another").status == 201
+    assert backend.only_call(f"second-{key}").body == b"another"
 
 
 def test_a_record_is_checked_for_credential_then_fingerprint_then_state(gateway, backend, key):

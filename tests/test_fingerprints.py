@@ -1,8 +1,12 @@
 """Which retries count as the same request."""
 
 import gzip
+import zlib
 
+import brotli
 import pytest
+
+from gateway.identity.codings import zstd
 
 JSON = {"Content-Type": "application/json"}
 FORM = {"Content-Type": "application/x-www-form-urlencoded"}
@@ -144,6 +148,15 @@ def test_a_gzip_body_is_compared_unpacked_and_forwarded_packed(matches, other, e
 def test_no_part_of_an_odd_gzip_body_is_overlooked(matches, one, other):
     headers = {"Content-Encoding": "gzip"}
     assert not matches(("/a", one, headers), ("/a", other, headers))
+
+
+@pytest.mark.parametrize(
+    ("coding", "compress"),
+    [("gzip", gzip.compress), ("deflate", zlib.compress), ("br", brotli.compress), ("zstd", zstd.compress)],
+)
+def test_a_truncated_compressed_body_counts_as_its_bytes(matches, coding, compress):
+    one, other = (("/a", compress(text * 50)[:-1], {"Content-Encoding": coding}) for text in (b"ab", b"cd"))
+    assert not matches(one, other)
 
 
 def test_other_bodies_count_as_their_bytes(matches):

@@ -2,10 +2,14 @@
 
 import gzip
 import http.client
+import socket
 import threading
+import time
 
 import pytest
 
+from gateway.config.values import parse_origin
+from gateway.upstream import Upstream
 from tests.support import Backend, answer, eventually, hang_up, raw, reset
 
 CHUNKED = b"HTTP/1.1 200 OK\r\nTransfer-Encoding: chunked\r\n\r\n"
@@ -319,3 +323,16 @@ def test_nothing_is_sent_to_a_backend_whose_certificate_fails(far_gateway, far_e
 def test_a_top_level_upstream_ca_covers_pass_through(start_gateway, far_ends, authority, key):
     gateway = start_gateway({"upstream": far_ends["https"].url, "upstream_ca": str(authority.path)})
     assert gateway.get(f"/{key}").json == {"id": far_ends["https"].only_call(key).number}
+
+
+@pytest.mark.parametrize("event", ["close", "bytes"])
+async def test_the_pool_notices_what_the_event_loop_has_not_yet_read(backend, key, event):
+    upstream = Upstream(parse_origin(backend.url))
+    await upstream.get(f"/{key}", [], 30)
+    call = backend.only_call(key)
+    if event == "close":
+        call.socket.shutdown(socket.SHUT_WR)
+    else:
+        call.send(b"stray")
+    time.sleep(0.1)  # blocks the loop, as other work would, while the packet arrives
+    assert upstream.idle_connection() is None

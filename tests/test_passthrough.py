@@ -9,7 +9,7 @@ import aiohttp
 import pytest
 from aiohttp import web
 
-from tests.support import Gate, answer, eventually, free_port, raw
+from tests.support import Gate, answer, eventually, free_port, hang_up, raw
 
 CHUNKED = b"HTTP/1.1 200 OK\r\nContent-Type: text/event-stream\r\nTransfer-Encoding: chunked\r\n\r\n"
 UPGRADE = {"Connection": "Upgrade", "Upgrade": "websocket", "Sec-WebSocket-Version": "13"}
@@ -203,3 +203,14 @@ def test_head_keeps_the_length_of_the_body_it_does_not_have(gateway, backend, ke
 def test_pass_through_to_a_backend_that_is_down(start_gateway):
     reply = start_gateway({"upstream": f"http://127.0.0.1:{free_port()}"}).get("/a")
     assert (reply.status, reply.code) == (503, "upstream_unavailable")
+
+
+def test_a_broken_stream_does_not_look_complete_to_an_http_1_0_client(gateway, backend, key):
+    gate = Gate(then=hang_up)
+    backend.on(key, raw(CHUNKED + chunk(b"half"), then=gate))
+    with gateway.connect() as wire:
+        wire.send(f"GET /{key} HTTP/1.0\r\n\r\n".encode())
+        wire.read_until(b"half")
+        gate.open()
+        with pytest.raises(ConnectionResetError):
+            wire.reader.read()

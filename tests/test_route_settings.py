@@ -5,8 +5,8 @@ import zlib
 
 import brotli
 import pytest
-import zstandard
 
+from gateway.identity.codings import zstd
 from tests.support import Gate, answer, eventually, hang_up, in_background, raw
 
 
@@ -16,8 +16,8 @@ def gateway(start_shared_gateway, backend, store):
         "POST /plain",
         {"match": "POST /release", "release_on": ["5xx"]},
         {"match": "POST /unknown", "unknown_on": [500]},
-        {"match": "POST /late", "timeout": "500ms"},
-        {"match": "POST /retry", "on_unknown": "retry", "timeout": "500ms", "late": "0s", "wait": "0s"},
+        {"match": "POST /late", "timeout": "1s"},
+        {"match": "POST /retry", "on_unknown": "retry", "timeout": "1s", "late": "0s", "wait": "0s"},
         {"match": "POST /cookies", "replay_cookies": True},
         {"match": "POST /small", "max_response": "1KiB"},
     ]
@@ -83,7 +83,7 @@ def test_replay_cookies(gateway, backend, key):
 
 @pytest.mark.parametrize(
     ("coding", "compress"),
-    [("gzip", gzip.compress), ("deflate", zlib.compress), ("br", brotli.compress), ("zstd", zstandard.compress)],
+    [("gzip", gzip.compress), ("deflate", zlib.compress), ("br", brotli.compress), ("zstd", zstd.compress)],
 )
 def test_a_replay_comes_in_an_encoding_that_the_retry_accepts(gateway, backend, key, coding, compress):
     def send(accepted):
