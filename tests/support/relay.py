@@ -8,18 +8,28 @@ import time
 from .ports import free_port
 
 
+class _Connection:
+    def __init__(self, *ends):
+        self.ends = ends
+        self.kind = "clients"
+        self.sprung = None
+
+
 class Relay:
-    """Connect to `port` in place of `target`. Set `delay` (seconds, each way) at any time."""
+    """Connect to `port` in place of `target`. Set `delay` (seconds, each way) at any time.
+
+    Set `only` to "replicas" or "clients" first, and `cut`, `stall` and `delay` touch only those connections to Redis.
+    """
 
     def __init__(self, target):
         self.target = target
         self.port = free_port()
-        self.delay = 0
+        self.delay, self.only = 0, None
         self._is_cut = False
         self._flowing = threading.Event()
         self._flowing.set()
         self._traps = []
-        self._sockets = set()
+        self._connections = set()
         self._lock = threading.Lock()
         self._listener = socket.create_server(("127.0.0.1", self.port), backlog=256)
         threading.Thread(target=self._accept, daemon=True).start()
@@ -33,6 +43,7 @@ class Relay:
     def close(self):
         _shut_down(self._listener)
         self._listener.close()
+        self.only = None
         self.cut()
         self._flowing.set()
 
@@ -46,17 +57,18 @@ class Relay:
         self._flowing.clear()
 
     def mend(self):
-        self._is_cut, self.delay = False, 0
+        self._is_cut, self.delay, self.only = False, 0, None
         self._flowing.set()
 
     def drop_connections(self):
-        for end in list(self._sockets):
-            _shut_down(end)
+        for connection in filter(self._touches, list(self._connections)):
+            _shut_down(*connection.ends)
 
     def lose_reply(self, marker=b"", then="close"):
         """The next request that contains `marker` arrives, and its reply does not. Returns an Event for that moment.
 
         `then` is "close" for that connection, "silence" to leave it open, or "cut" for the whole link.
+        If it is an Event, the reply is only held until that is set.
         """
         trap = (marker.encode() if isinstance(marker, str) else marker, then, threading.Event())
         with self._lock:
@@ -68,49 +80,58 @@ class Relay:
             while True:
                 threading.Thread(target=self._serve, args=(self._listener.accept()[0],), daemon=True).start()
 
+    def _touches(self, connection):
+        return self.only in (None, connection.kind)
+
     def _serve(self, client):
         with contextlib.suppress(OSError), client, socket.create_connection(("127.0.0.1", self.target)) as server:
-            self._sockets |= {client, server}
-            try:
-                if not self._is_cut:
-                    sprung = []
-                    replies = threading.Thread(target=self._pump, args=(server, client, sprung, False), daemon=True)
-                    replies.start()
-                    self._pump(client, server, sprung, True)
-                    replies.join()
-            finally:
-                self._sockets -= {client, server}
+            connection = _Connection(client, server)
+            self._connections.add(connection)
+            replies = threading.Thread(target=self._pump, args=(connection, server, client), daemon=True)
+            replies.start()
+            self._pump(connection, client, server)
+            replies.join()
+            self._connections.remove(connection)
 
-    def _pump(self, source, sink, sprung, are_requests):
+    def _pump(self, connection, source, sink):
+        are_requests = source is connection.ends[0]
         with contextlib.suppress(OSError):
             sink.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
             while data := source.recv(1 << 18):
-                self._flowing.wait()
-                if self.delay:
-                    time.sleep(self.delay)
+                if are_requests and b"REPLCONF" in data:
+                    connection.kind = "replicas"
+                if self._touches(connection):
+                    self._flowing.wait()
+                    if self._is_cut:
+                        break
+                    if self.delay:
+                        time.sleep(self.delay)
                 if are_requests:
-                    sprung += self._spring(data)
-                elif sprung:
-                    _, then, lost = sprung[0]
+                    connection.sprung = connection.sprung or self._spring(data)
+                elif connection.sprung:
+                    _, then, lost = connection.sprung
                     if then == "cut":
                         self.cut()
                     lost.set()
                     if then == "silence":
                         continue
-                    break
+                    if isinstance(then, str):
+                        break
+                    then.wait()
+                    connection.sprung = None
                 sink.sendall(data)
-        _shut_down(source)
-        _shut_down(sink)
+        _shut_down(source, sink)
 
     def _spring(self, data):
         with self._lock:
             for trap in self._traps:
                 if trap[0] in data:
                     self._traps.remove(trap)
-                    return [trap]
-        return []
+                    return trap
+        return None
 
 
-def _shut_down(end):
-    with contextlib.suppress(OSError):
-        end.shutdown(socket.SHUT_RDWR)
+def _shut_down(*ends):
+    for end in ends:
+        with contextlib.suppress(OSError):
+            end.shutdown(socket.SHUT_RDWR)
