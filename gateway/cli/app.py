@@ -6,6 +6,7 @@ import typer
 
 from gateway import __version__
 from gateway.cli.check import check
+from gateway.cli.doctor import doctor
 from gateway.cli.explain import TwoRequests, explain
 from gateway.cli.init import init
 from gateway.cli.demo import demo
@@ -23,6 +24,7 @@ app.command()(serve)
 app.command()(demo)
 app.command()(init)
 app.command()(check)
+app.command()(doctor)
 app.command(cls=TwoRequests)(explain)
 app.add_typer(keys, name="keys")
 

@@ -1,0 +1,71 @@
+"""`idemgw doctor`"""
+
+from collections import Counter
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from gateway.cli.options import ConfigFile, Namespace, StoreUrl, UpstreamUrl, failing_on, settings
+
+if TYPE_CHECKING:
+    from gateway.store import Finding
+
+_MARKS = {
+    "ok": ("ok", "green"),
+    "unknown": ("note", "cyan"),
+    "warning": ("warning", "yellow"),
+    "error": ("error", "bold red"),
+}
+
+
+def doctor(
+    file: ConfigFile = None,
+    upstream: UpstreamUrl = None,
+    store: StoreUrl = None,
+    namespace: Namespace = None,
+    strict: Annotated[bool, typer.Option("--strict", help="Exit with 1 on warnings too.")] = False,
+) -> None:
+    """Test the store and the backends, and look for risky settings. It writes no record and sends no request."""
+    import asyncio
+
+    from gateway.cli.doctor_probes import probe_backends, probe_store
+    from gateway.cli.doctor_risks import risks
+    from gateway.config import ConfigError
+    from gateway.config.certificates import tls_context
+
+    config = settings(file, upstream=upstream, store=store, namespace=namespace)
+    with failing_on(ConfigError):
+        tls_context(config)
+    levels: Counter[str] = Counter()
+    for title, examine in (
+        (f"Store {config.store.location}, namespace {config.namespace}", lambda: asyncio.run(probe_store(config))),
+        ("Backends", lambda: asyncio.run(probe_backends(config))),
+        ("Settings", lambda: risks(config)),
+    ):
+        findings = examine()
+        levels.update(finding.level for finding in findings)
+        _print(title, findings)
+    counts = [f"{levels[level]} {level}{'s' * (levels[level] > 1)}" for level in ("error", "warning") if levels[level]]
+    typer.echo(f"{' and '.join(counts) or 'No problems found'}.")
+    if levels["error"] or (strict and levels["warning"]):
+        raise typer.Exit(1)
+
+
+def _print(title: str, findings: "list[Finding]") -> None:
+    from rich.console import Console
+    from rich.padding import Padding
+    from rich.table import Table
+    from rich.text import Text
+
+    table = Table.grid(padding=(0, 2))
+    table.add_column(width=7)
+    table.add_column(min_width=15, no_wrap=True)
+    table.add_column(overflow="fold")
+    for finding in findings:
+        text = Text(finding.text)
+        if finding.fix and finding.level != "ok":
+            text.append("\nFix: ", "bold").append(finding.fix)
+        table.add_row(Text(*_MARKS[finding.level]), Text(finding.topic), text)
+    console = Console(highlight=False)
+    console.print(Text(title, "bold"), soft_wrap=True)
+    console.print(Padding(table, (0, 0, 1, 2), expand=False))

@@ -1,0 +1,118 @@
+"""What `idemgw doctor` learns by connecting. It only reads from the store, and sends a backend no bytes of HTTP."""
+
+import asyncio
+import os
+import statistics
+import time
+from collections.abc import AsyncIterator
+from pathlib import Path
+
+from gateway.config import Config
+from gateway.config.values import Origin
+from gateway.ledger import Shelf
+from gateway.records.codec import Unreadable
+from gateway.store import Finding, Store, StoreError, make_store
+from gateway.upstream import NotSent, Upstream
+
+_TIMED_READS = 21
+_SLOW_SECONDS = 0.01
+_SAMPLED_RECORDS = 50
+_MOST_PAGES = 20  # a shared store can be full of other keys
+_CONNECT_SECONDS = 5
+
+
+async def probe_store(config: Config) -> list[Finding]:
+    if (path := config.store.sqlite_path) and not os.path.exists(path):
+        return [_missing_file(path)]
+    store, findings = make_store(config), []
+    try:
+        await store.open(serving=False)
+        async for finding in _examine(store, config):
+            findings.append(finding)
+    except StoreError as error:
+        fix = "Check the file, its folder and the disk." if path else "Check `store`, and that Redis is up."
+        text, _, own_fix = str(error).partition(". Check ")
+        findings.append(Finding("error", "connection", text, f"Check {own_fix}" if own_fix else fix))
+    finally:
+        await store.close()
+    return findings
+
+
+def _missing_file(path: Path) -> Finding:
+    folder = next(parent for parent in path.parents if os.path.exists(parent))
+    if folder.is_dir() and os.access(folder, os.W_OK | os.X_OK):
+        fix = "`idemgw serve` creates it. If a gateway has run before, check -c and `store`."
+        return Finding("unknown", "connection", "the file does not exist yet", fix)
+    text = f"the file does not exist, and this user cannot create it in {folder}"
+    return Finding("error", "connection", text, "Point `store` at a folder that the gateway can write to.")
+
+
+async def _examine(store: Store, config: Config) -> AsyncIterator[Finding]:
+    health = await store.check()
+    if health.reachable:
+        yield Finding("ok", "connection", "the store answers")
+        yield await _latency(store)
+    for finding in health.findings:
+        yield finding
+    if health.reachable:
+        yield await _readability(Shelf(store, config.store))
+        census = await store.census()
+        if census.oldest_due is None:
+            yield Finding("ok", "outcomes", "none is unknown")
+        else:
+            text = f"{census.due} unknown, the oldest for {(census.now - census.oldest_due) / 60_000:.0f} min"
+            yield Finding("warning", "outcomes", text, "Settle them; start with `idemgw keys list --state unknown`.")
+
+
+async def _latency(store: Store) -> Finding:
+    times: list[float] = []
+    while len(times) < _TIMED_READS and sum(times) < 2:
+        started = time.monotonic()
+        await store.read(os.urandom(16))
+        times.append(time.monotonic() - started)
+    median = statistics.median(times)
+    text = f"a read takes {median * 1000:.2f} ms (median of {len(times)}, slowest {max(times) * 1000:.2f} ms)"
+    if median < _SLOW_SECONDS:
+        return Finding("ok", "latency", text)
+    fix = "Run the store nearer to the gateway, or take other load off it."
+    return Finding("warning", "latency", f"{text}, and each new key needs two round trips", fix)
+
+
+async def _readability(shelf: Shelf) -> Finding:
+    """Catches a missing encryption key before a retry does."""
+    ids: set[bytes] = set()
+    cursor = ""
+    for _ in range(_MOST_PAGES):
+        page, cursor = await shelf.store.scan(cursor, _SAMPLED_RECORDS)
+        ids.update(page)
+        if not cursor or len(ids) >= _SAMPLED_RECORDS:
+            break
+    faults = []
+    for id in ids:
+        try:
+            await shelf.read(id)
+        except Unreadable as error:
+            faults.append(error)
+    if faults:
+        text = f"{len(faults)} of {len(ids)} sampled cannot be read, so their retries are refused: {faults[0]}"
+        return Finding("error", "records", text, "Give every gateway the same release and `store.encryption_keys`.")
+    return Finding("ok", "records", f"{len(ids)} sampled, and all can be read" if ids else "none found to sample")
+
+
+async def probe_backends(config: Config) -> list[Finding]:
+    backends = dict.fromkeys((user.upstream, user.upstream_ca) for user in (config, *config.routes))
+    return await asyncio.gather(*(_connect(origin, ca) for origin, ca in backends))
+
+
+async def _connect(origin: Origin, ca: Path | None) -> Finding:
+    started = time.monotonic()
+    try:
+        connection = await Upstream(origin, ca).connect(started + _CONNECT_SECONDS)
+    except NotSent as error:
+        if error.cause == "tls":
+            fix = "Check the host name and that it speaks TLS. For a private CA, set `upstream_ca`."
+            return Finding("error", "tls", str(error), fix)
+        return Finding("error", "connection", str(error), "Start the backend, or correct `upstream`.")
+    connection.abort()
+    verified = ", certificate verified" if origin.scheme == "https" else ""
+    return Finding("ok", "connection", f"{origin} accepts in {(time.monotonic() - started) * 1000:.1f} ms{verified}")

@@ -1,0 +1,150 @@
+"""Settings that are valid but weaken the promise. What a preset chooses on purpose is not reported."""
+
+import contextlib
+import ipaddress
+import stat
+from collections import defaultdict
+from collections.abc import Iterator
+from urllib.parse import unquote, urlsplit
+
+from gateway.config import Config, Route
+from gateway.config.presets import preset
+from gateway.store import Finding
+from gateway.worker import is_asked_to_drain
+
+_SHORTEST_TOKEN = 24
+_SHORT_TTL = 3600
+_VERIFY = "Set `caller` to `jwt`, `ask` or a `trusted` header."
+
+_LOOSENINGS = {
+    ("on_unknown", "retry"): (
+        "a request whose outcome is unknown runs again",
+        "Set `on_unknown: hold`, unless a duplicate is better than a loss.",
+    ),
+    ("on_store_error", "forward"): (
+        "while the store is down, every retry runs again",
+        "Set `on_store_error: refuse`.",
+    ),
+    ("on_oversize", "forward"): (
+        "a body over the limit is not guarded",
+        "Set `on_oversize: refuse`, and raise `max_request`.",
+    ),
+    ("replay_cookies", True): (
+        "session cookies are stored and replayed",
+        "Remove `replay_cookies`, or at least set `store.encryption_keys`.",
+    ),
+}
+
+
+def risks(config: Config) -> list[Finding]:
+    routes_with: dict[Finding, list[str]] = defaultdict(list)
+    for route in config.routes:
+        if route.mode != "pass":
+            for finding in (*_caller_risks(route), *_route_risks(route)):
+                routes_with[finding].append(route.label)
+    findings = [
+        finding._replace(text=f"{finding.text}\nRoute{'s' * (len(labels) > 1)}: {', '.join(labels)}")
+        for finding, labels in routes_with.items()
+    ]
+    findings += [*_gateway_risks(config), *_readable_secrets(config)]
+    findings.sort(key=lambda finding: finding.level != "warning")
+    return findings or [Finding("ok", "settings", "nothing weakens the promise")]
+
+
+def _caller_risks(route: Route) -> Iterator[Finding]:
+    caller = route.caller
+    if route.signature:
+        if not route.secret:
+            text = "signatures are not verified, so anyone can fill the store with made-up deliveries"
+            yield Finding("warning", "secret", text, "Set `secret` to the sender's signing secret.")
+    elif caller and caller.verified:
+        jwks = urlsplit(caller.jwt.jwks) if caller.jwt else None
+        if jwks and jwks.scheme == "http" and not _is_local(jwks.hostname):
+            text = "signing keys are fetched without TLS, so whoever is on the path can pose as any caller"
+            yield Finding("warning", "caller.jwt.jwks", text, "Use an https:// URL.")
+    elif not caller and route.credential is not None and not route.credential:
+        text = "records are bound to no credential, so anyone who repeats a key and body gets the stored answer"
+        yield Finding("warning", "credential", text, f"Remove `credential: []`. {_VERIFY}")
+    elif not caller:
+        text = "all callers share one key space, and a retry with a refreshed token is refused"
+        yield Finding("warning", "caller", text, _VERIFY)
+    elif (caller.header or "").lower() == "authorization":
+        text = "Authorization names the caller, so a retry with a refreshed opaque token runs again"
+        yield Finding("warning", "caller", text, f"Unless these are API keys that never change: {_VERIFY}")
+    elif not route.form:
+        text = "the caller is not verified, so a retry with a refreshed token is refused"
+        yield Finding("warning", "caller", text, _VERIFY)
+
+
+def _route_risks(route: Route) -> Iterator[Finding]:
+    chosen = preset({"webhook": route.webhook, "secret": route.secret, "form": route.form and route.form.session})
+    for (name, value), (text, fix) in _LOOSENINGS.items():
+        if getattr(route, name) == value != chosen.get(name):
+            yield Finding("warning", name, text, fix)
+    if "release_on" not in chosen and any(status >= 500 for status in route.release_on):
+        text = "a 5xx frees the key, although a backend can fail after it has acted"
+        yield Finding("warning", "release_on", text, "List only statuses that the backend sends before it acts.")
+    if not route.form and route.ttl < _SHORT_TTL:
+        text = "records last under an hour, and a later retry runs again"
+        yield Finding("warning", "ttl", text, "Make `ttl` longer than any client goes on retrying.")
+    if route.reconcile and route.reconcile.absent and not route.late:
+        text = "the reconciler can release a key while the backend is still working on it"
+        yield Finding("warning", "late", text, "Set `late` to the longest that the backend can run past `timeout`.")
+    if route.mode == "shadow":
+        yield Finding("unknown", "mode", "shadow mode stops no duplicate", "Set `mode: enforce` when you are ready.")
+    elif not route.required and "required" not in chosen:
+        fix = "List the routes that need one, with `required: true`."
+        yield Finding("unknown", "required", "a request with no key is forwarded unguarded", fix)
+
+
+def _gateway_risks(config: Config) -> Iterator[Finding]:
+    admin, store = config.admin, config.store
+    if admin.token and len(admin.token.get_secret_value()) < _SHORTEST_TOKEN:
+        text = f"it has under {_SHORTEST_TOKEN} characters, and whoever guesses it can read and release records"
+        yield Finding("warning", "admin.token", text, "Make one with `openssl rand -hex 32`.")
+    if admin.token and not _is_local(admin.listen.host):
+        text = f"the records API is offered on {admin.listen}, and its token travels without TLS"
+        fix = "Listen on 127.0.0.1, or keep the port behind a firewall or NetworkPolicy and use a tunnel."
+        yield Finding("warning", "admin.listen", text, fix)
+    if any(network.prefixlen == 0 for network in config.trusted_proxies):
+        text = "every address is trusted, so any client can name any caller"
+        yield Finding("warning", "trusted_proxies", text, "List only your proxies' addresses.")
+    if config.drain_seconds < max(route.timeout for route in config.routes):
+        text = "it is shorter than `timeout`, so a shutdown can turn running requests into unknown outcomes"
+        yield Finding("warning", "drain", text, "Remove `drain`.")
+    if is_asked_to_drain(config):
+        text = "the drain file exists, so the gateway takes no new keys"
+        yield Finding("warning", "drain_dir", text, f"Remove {config.drain_dir}/drain.")
+    url = urlsplit(store.url.get_secret_value()) if not store.sqlite_path else None
+    if url and not store.quarantine:
+        text = "after Redis loses records, the retries in flight run again"
+        yield Finding("warning", "store.quarantine", text, "Remove `store.quarantine`.")
+    if url and url.scheme == "redis" and not _is_local(url.hostname) and not store.encryption_keys:
+        text = "stored answers cross the network unencrypted"
+        yield Finding("warning", "store", text, "Use rediss://, or set `store.encryption_keys`.")
+
+
+def _readable_secrets(config: Config) -> Iterator[Finding]:
+    store = config.store
+    secrets = [config.admin.token, store.password, store.sentinel and store.sentinel.password, *store.encryption_keys]
+    secrets += [secret for route in config.routes for secret in route.secret]
+    texts = {secret.get_secret_value() for secret in secrets if secret}
+    if not store.sqlite_path and (password := urlsplit(store.url.get_secret_value()).password):
+        texts.add(f":{unquote(password)}@")
+    for file in sorted(config.files):
+        with contextlib.suppress(OSError):
+            mode = file.stat().st_mode
+            if stat.S_ISREG(mode) and mode & stat.S_IROTH:
+                content = file.read_text(errors="replace")
+                if any(text in content or text in unquote(content) for text in texts):
+                    text = f"{file} holds a secret, and its mode lets every user read it"
+                    yield Finding(
+                        "warning", "secrets", text, "Run `chmod o-r` on it, or move the secret to a variable."
+                    )
+
+
+def _is_local(host: str | None) -> bool:
+    try:
+        return ipaddress.ip_address(host or "").is_loopback
+    except ValueError:
+        return host == "localhost"
