@@ -11,6 +11,9 @@ from gateway.identity.body import Body
 from gateway.messages import Request
 from gateway.routes import fold_path, host_name
 
+DIGEST_SIZE = 12
+"""Every record holds three digests. Each is only ever compared with one other, so 96 bits are ample."""
+
 _HOST = b""
 """Stands for the host among the covered headers; it is short because every record holds it."""
 
@@ -35,7 +38,7 @@ def _covered(request: Request, covers: Sequence[bytes]) -> bytes:
 def exact_digest(request: Request, body_digest: bytes, covers: Sequence[bytes]) -> bytes:
     """Of the request as sent. A record keeps its own `covers`, so this still matches after the rules change."""
     line = f"{request.method} {request.target}\r".encode("utf-8", "surrogateescape")
-    return sha256(line + _covered(request, covers) + body_digest).digest()[:16]
+    return sha256(line + _covered(request, covers) + body_digest).digest()[:DIGEST_SIZE]
 
 
 class FingerprintRule:
@@ -50,7 +53,7 @@ class FingerprintRule:
         line = f"{request.method} {fold_path(path) if self._fold else path}\r".encode()
         if self._query and "?" in request.target and (query := request.query):
             line += exact_json.encode(forms.parse_query(query))
-        return sha256(b"\r".join([line, _covered(request, self.covers), body.digest])).digest()[:16]
+        return sha256(b"\r".join([line, _covered(request, self.covers), body.digest])).digest()[:DIGEST_SIZE]
 
     def field_digests(self, request: Request, path: str, body: Body, salt: bytes) -> dict[str, bytes]:
         """A short digest for each thing that counts, to tell later which of them differed."""

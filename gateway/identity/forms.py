@@ -31,7 +31,10 @@ def parse_urlencoded(body: bytes, max_fields: int) -> Form:
 
 def parse_query(query: str) -> Form:
     pairs = parse_qsl(query, keep_blank_values=True, encoding="latin-1")
-    return _group((_text(name.encode("latin-1")), _text(value.encode("latin-1"))) for name, value in pairs)
+    every_byte = "".join(map("".join, pairs))
+    if not every_byte.isascii() or "\0" in every_byte:
+        pairs = [(_text(name.encode("latin-1")), _text(value.encode("latin-1"))) for name, value in pairs]
+    return _group(pairs)
 
 
 def parse_multipart(body: bytes, content_type: bytes, max_parts: int) -> Form:

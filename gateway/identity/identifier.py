@@ -10,7 +10,7 @@ from gateway.config import Config, Route
 from gateway.identity.asking import AskedCaller, Fetch
 from gateway.identity.body import Body, BodyRules, TooMuchWork, read_body
 from gateway.identity.callers import CredentialRule, NamedCaller
-from gateway.identity.fingerprint import FingerprintRule, exact_digest
+from gateway.identity.fingerprint import DIGEST_SIZE, FingerprintRule, exact_digest
 from gateway.identity.keys import KeyRule
 from gateway.identity.offload import Offload
 from gateway.identity.signatures import SignatureRule
@@ -119,7 +119,7 @@ class Identifier:
         identity.id = id = record_id(
             self._namespace, self._scope, caller, identity.key, composite=self.key.is_composite
         )
-        identity.credential = sha256(id + self.credential.material(request)).digest()[:16]
+        identity.credential = sha256(id + self.credential.material(request)).digest()[:DIGEST_SIZE]
         return identity
 
     async def finish(self, identity: Identity) -> Body:
