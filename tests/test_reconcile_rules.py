@@ -166,6 +166,18 @@ def test_one_callers_item_does_not_settle_anothers_record(gateway, backend, key)
     assert after_ask(gateway, theirs, "not_found").state is State.UNKNOWN
 
 
+@pytest.mark.parametrize("before", [{"mode": "shadow", "reconcile": RULE}, {}], ids=["in shadow mode", "with no rule"])
+def test_absent_does_not_release_a_record_made(start_gateway, backend, key, before):
+    route = {"match": "POST /refunds", **OVER}
+    gateway = start_gateway({"upstream": backend.url, "routes": [route | before]})
+    gateway.post("/refunds", key)
+    id = gateway.wait_for_log("request", key=key)["record"]
+
+    gateway.write_config({"upstream": backend.url, "routes": [route | {"reconcile": RULE_WITH_ABSENT}]})
+
+    assert after_ask(gateway, id, "ambiguous").state is State.UNKNOWN
+
+
 def test_the_routes_limits_on_stored_answers_hold(gateway, backend, key):
     for path in ("bodiless", "small"):
         backend.says(path + key, listing({"key": path + key}))

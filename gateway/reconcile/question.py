@@ -50,7 +50,9 @@ def make_question(route: Route, rule: Reconcile, id: bytes, record: Record) -> Q
         headers[name.lower()] = secret.get_secret_value().encode("utf-8", "surrogateescape")
 
     doubt = ""
-    if re.search("%2F|%5C", target.partition("?")[0]) and not re.search("(?i)%2F|%5C", path):
+    if record.field_digests is not None:
+        doubt = "the request ran in shadow mode, where the backend is not told the record"
+    elif re.search("%2F|%5C", target.partition("?")[0]) and not re.search("(?i)%2F|%5C", path):
         doubt = "a value in the path has a slash, which some servers cannot route"
     elif detail.parameters is None and "host" not in headers:
         doubt = "the record is older than the rule, so its Host is not known"

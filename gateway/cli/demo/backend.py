@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import json
 import math
 from collections.abc import AsyncIterator
 
@@ -23,7 +24,7 @@ async def refunds_backend() -> AsyncIterator[str]:
         except (ValueError, LookupError, TypeError):
             is_valid = False
         if not is_valid:
-            return web.json_response({"error": 'send JSON such as {"order": "A-1", "amount": 25}'}, status=400)
+            return _json({"error": 'send JSON such as {"order": "A-1", "amount": 25}'}, status=400)
         await asyncio.sleep(_WORK_SECONDS)
         refund = {
             "id": f"re_{len(refunds) + 1}",
@@ -35,11 +36,11 @@ async def refunds_backend() -> AsyncIterator[str]:
         refunds.append(refund)
         if request.headers.get("X-Demo") == "lose-answer" and request.transport:
             request.transport.abort()
-        return web.json_response(refund, status=201)
+        return _json(refund, status=201)
 
     async def find(request: web.Request) -> web.Response:
         found = [refund for refund in refunds if request.query.get("key", refund["key"]) == refund["key"]]
-        return web.json_response({"count": len(found), "data": found})
+        return _json({"count": len(found), "data": found})
 
     app = web.Application()
     app.add_routes([web.post("/refunds", create), web.post("/bank-refunds", create), web.get("/refunds", find)])
@@ -50,3 +51,7 @@ async def refunds_backend() -> AsyncIterator[str]:
         yield f"http://127.0.0.1:{runner.addresses[0][1]}"
     finally:
         await runner.cleanup()
+
+
+def _json(value: object, status: int = 200) -> web.Response:
+    return web.json_response(text=json.dumps(value) + "\n", status=status)

@@ -28,6 +28,7 @@ class Screen:
         self._line(text)
 
     def comment(self, text: str) -> None:
+        self._line()
         self._line((f"# {text}", "dim"))
 
     def command(self, *lines: str) -> None:
@@ -41,8 +42,10 @@ class Screen:
         self._line((f"   {'REQUEST':<33}{'ANSWER':<23}{'REFUNDS PAID':>20}", "dim"))
 
     def step(self, title: str) -> None:
+        if self._steps:
+            self._line()
         self._steps += 1
-        self._line((f"{self._steps}  ", "bold magenta"), (title, "bold"))
+        self._line((f"{self._steps}  ", "bold blue"), (title, "bold"))
 
     def row(self, request: str, remark: str, status: int, decision: str, id: str, total: int, added: int) -> None:
         answer = f"{status} {decision}"
@@ -61,7 +64,7 @@ class Screen:
             what, style = f"{line.get('status', '')} {line['decision']}", _COLOURS.get(line["decision"], "red")
             about = f"{line['method']} {line['path']}  {line.get('caller', '')} {line.get('key', '')}"
         elif line["event"] == "audit":
-            what, style, about = f"now {line['state']}", "magenta", f"{line['key']}, by {line['who']}"
+            what, style, about = f"now {line['state']}", "blue", f"{line['key']}, by {line['who']}"
         elif line["level"] != "info":
             what, style, about = line["event"], "red", str(line.get("errors") or line.get("message", ""))
         else:
