@@ -16,6 +16,7 @@ class Batcher(abc.ABC):
         self._observer = observer
         self._queue: list[Operation] = []
         self._queued_bytes = 0
+        self._batch: list[Operation] = []
         self._wake: asyncio.Future[None] | None = None
         self._closed = False
         self._task = asyncio.create_task(self._run())
@@ -30,16 +31,18 @@ class Batcher(abc.ABC):
             self._wake = None
         return None
 
-    def fail_queued(self, message: str) -> None:
-        queue, self._queue, self._queued_bytes = self._queue, [], 0
-        for operation in queue:
-            operation.fail(message)
-
-    async def close(self) -> None:
+    async def stop(self) -> list[Operation]:
+        """Returns the operations that are still unanswered."""
         self._closed, self._wake = True, None
         self._task.cancel()
         await asyncio.wait([self._task])
-        self.fail_queued("the store is closed")
+        for operation in self._batch:
+            operation.resent = True
+        left, self._batch, self._queue = self._batch + self._queue, [], []
+        return [operation for operation in left if not operation.future.done()]
+
+    async def close(self) -> None:
+        fail(await self.stop(), "the store is closed")
 
     @abc.abstractmethod
     async def _execute(self, batch: list[Operation]) -> None:
@@ -47,18 +50,16 @@ class Batcher(abc.ABC):
 
     async def _run(self) -> None:
         loop = asyncio.get_running_loop()
-        while True:
+        while not self._closed:  # a library may swallow the cancellation
             if not self._queue:
                 self._wake = loop.create_future()
                 await self._wake
-            batch, started = self._take(), time.monotonic()
+            self._batch, started = self._take(), time.monotonic()
             try:
-                await self._execute(batch)
-            except (Exception, asyncio.CancelledError) as error:  # nobody may be left waiting
-                for operation in batch:
-                    operation.fail(f"the store call was cut short: {error!r}", maybe_written=True)
-                if self._closed or isinstance(error, asyncio.CancelledError):
-                    raise
+                await self._execute(self._batch)
+            except Exception as error:  # nobody may be left waiting
+                fail(self._batch, f"the store call was cut short: {error!r}", maybe_written=True)
+            self._batch = []
             self._observer.store_called(time.monotonic() - started)
 
     def _take(self) -> list[Operation]:
@@ -72,3 +73,8 @@ class Batcher(abc.ABC):
         batch, self._queue = self._queue[:count], self._queue[count:]
         self._queued_bytes -= size
         return batch
+
+
+def fail(operations: list[Operation], message: str, *, maybe_written: bool = False) -> None:
+    for operation in operations:
+        operation.fail(message, maybe_written=maybe_written)

@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import shutil
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -10,7 +11,7 @@ from typing import Any, TypeVar
 import apsw
 
 from gateway.config import schema
-from gateway.store.batching import BATCH_BYTES, Batcher
+from gateway.store.batching import BATCH_BYTES, Batcher, fail
 from gateway.store.contract import (
     ABSENT,
     Census,
@@ -44,6 +45,7 @@ _WRITE = """
 """
 _PURGED_AT_ONCE = 200
 _PURGE_SECONDS = 0.3
+_LOW_DISK = 64 << 20
 _REPLACED = "the store's file was deleted or replaced while in use"
 
 
@@ -81,6 +83,8 @@ class SqliteStore(Store):
             return await asyncio.get_running_loop().run_in_executor(self._thread, work, *arguments)
         except (apsw.Error, OSError) as error:
             reason = error.strerror if isinstance(error, OSError) else error
+            if isinstance(error, apsw.IOError) and not self._path.exists():
+                reason = _REPLACED
             raise StoreError(
                 f"SQLite store {self._path}: {reason}", maybe_written=not isinstance(error, apsw.BusyError)
             ) from None
@@ -119,25 +123,24 @@ class SqliteStore(Store):
     async def check(self) -> Health:
         started = time.monotonic()
         try:
-            expired = await self._query("SELECT 1 FROM records WHERE expires_at <= ? LIMIT 1", (_now(),))
+            if await self.call(self._is_replaced):
+                if not self._alarmed:
+                    self._alarmed = True
+                    self._observer.store_lost_records()
+                return Health(True, 0, [Finding("error", "data loss", _REPLACED, "Restore the file, then restart.")])
+            more = await self._query("SELECT 1 FROM records WHERE expires_at <= ? LIMIT 1", (_now(),)) and self._serving
             seconds = time.monotonic() - started
-            # In small steps, between which requests have their turn.
-            while expired and self._serving and time.monotonic() - started < _PURGE_SECONDS:
-                if await self.call(self._purge) < _PURGED_AT_ONCE:
-                    break
-            replaced = await self.call(self._is_replaced)
+            while more and time.monotonic() - started < _PURGE_SECONDS:  # in steps, between which requests have a turn
+                more = await self.call(self._transaction, self._purge)
+            disk = await self.call(shutil.disk_usage, self._path)
         except StoreError as error:
-            return Health(
-                False, 0, [Finding("error", "connection", str(error), "Check the file, its folder and the disk.")]
-            )
-        if not replaced:
-            return Health(
-                True, seconds, [Finding("ok", "persistence", "every claim is synced to disk before it is forwarded")]
-            )
-        if not self._alarmed:
-            self._alarmed = True
-            self._observer.store_lost_records()
-        return Health(True, seconds, [Finding("error", "data loss", _REPLACED, "Restore the file, then restart.")])
+            fix = "Check the file, its folder and the disk."
+            return Health(False, 0, [Finding("error", "connection", str(error), fix)])
+        findings = [Finding("ok", "persistence", "every claim is synced to disk before it is forwarded")]
+        if disk.free < _LOW_DISK:
+            text = f"the disk of {self._path} is nearly full; once it is, new keys are refused"
+            findings.append(Finding("warning", "memory", text, "Free some space, or shorten `ttl`."))
+        return Health(True, seconds, findings)
 
     async def _query(self, sql: str, values: tuple[Any, ...]) -> list[Any]:
         return await self.call(lambda: self._db.execute(sql, values).fetchall())
@@ -193,12 +196,16 @@ class SqliteStore(Store):
             if self._db.in_transaction:
                 self._db.execute("ROLLBACK")
 
-    def _purge(self) -> int:
-        self._db.execute(
-            "DELETE FROM records WHERE rowid IN (SELECT rowid FROM records WHERE expires_at <= ? LIMIT ?)",
-            (_now(), _PURGED_AT_ONCE),
-        )
-        return self._db.changes()
+    def _purge(self) -> bool:
+        """Whether there may be more. Deleted bytes are overwritten, so it is they that take the time."""
+        find = "SELECT rowid, length(data) FROM records WHERE expires_at <= ? LIMIT ?"
+        rows: list[Any] = self._db.execute(find, (_now(), _PURGED_AT_ONCE)).fetchall()
+        room = BATCH_BYTES
+        for rowid, size in rows:
+            self._db.execute("DELETE FROM records WHERE rowid = ?", (rowid,))
+            if (room := room - size) < 0:
+                return True
+        return len(rows) == _PURGED_AT_ONCE
 
     def apply(self, batch: list[Operation]) -> list[Seen | str]:
         """The results of as many operations as fit in one reply; text is a refusal."""
@@ -239,8 +246,7 @@ class _Writer(Batcher):
         try:
             results = await self._store.call(self._store.apply, batch)
         except StoreError as error:
-            for operation in batch:
-                operation.fail(str(error), maybe_written=error.maybe_written)
+            fail(batch, str(error), maybe_written=error.maybe_written)
             return
         for operation, result in zip(batch, results, strict=False):
             if isinstance(result, str):

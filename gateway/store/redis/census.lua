@@ -7,7 +7,7 @@ for _, index in ipairs(KEYS) do
   local count = size > 0 and redis.call('ZCOUNT', index, '-inf', now) or 0
   open, due = open + size, due + count
   if count > 0 then
-    local first = tonumber(redis.call('ZRANGE', index, 0, 0, 'WITHSCORES')[2])
+    local first = tonumber(redis.call('ZRANGEBYSCORE', index, '-inf', now, 'WITHSCORES', 'LIMIT', 0, 1)[2])
     if oldest == 0 or first < oldest then oldest = first end
   end
 end

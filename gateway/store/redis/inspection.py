@@ -3,53 +3,101 @@
 import contextlib
 from typing import Any, NamedTuple
 
-from redis import ResponseError
+from redis import ResponseError, exceptions
 from redis.asyncio import Redis
 
 from gateway.config.values import Address
 from gateway.store.contract import Finding
+from gateway.store.redis.layout import PERMISSIONS, Layout
 
 _LAGGING_SECONDS = 3  # replicas report every second
+_CONFIG_NAMES = {"maxmemory_policy": "maxmemory-policy", "maxmemory": "maxmemory", "aof_enabled": "appendonly"}
+
+
+class Replicas(NamedTuple):
+    seen: bool
+    live: int | None
+    """None if the server will not say."""
+    can_wait: bool
 
 
 class Inspection(NamedTuple):
     findings: list[Finding]
-    has_replicas: bool
-    live_replicas: int | None
-    """None if the server will not say."""
+    replicas: Replicas
+    evictions: int
     unfit: Finding | None
     """Why no claim may be written here."""
 
 
-async def inspect(client: Redis, address: Address) -> Inspection:
-    """INFO first and CONFIG if allowed. What a managed service hides is reported as unknown."""
+async def inspect(client: Redis, address: Address, layout: Layout, acks: int, patience: int) -> Inspection:
+    """INFO first and CONFIG if allowed. What a managed service hides is reported as unknown.
+
+    Without INFO, WAIT counts the replicas: it is given `patience` milliseconds to find `acks` of them.
+    """
     facts: dict[str, Any] = {}
     with contextlib.suppress(ResponseError):
         facts = await client.info()
-    for fact, name in (
-        ("maxmemory_policy", "maxmemory-policy"),
-        ("maxmemory", "maxmemory"),
-        ("aof_enabled", "appendonly"),
-    ):
+    for fact, name in _CONFIG_NAMES.items():
         if fact not in facts:
             with contextlib.suppress(ResponseError, KeyError):
                 facts[fact] = (await client.config_get(name))[name]
     findings = [_eviction(facts, address), _persistence(facts, address), *_memory(facts, address)]
+    findings += await _permissions(client, address, layout)
     if facts.get("role") == "slave":
         fix = "Point `store` at the primary, or set `store.sentinel`."
         findings.append(Finding("error", "role", f"Redis at {address} is a replica", fix))
     unfit = next((found for found in findings if found.level == "error" and found.topic != "memory"), None)
+    return Inspection(findings, await _replicas(client, facts, acks, patience), facts.get("evicted_keys", 0), unfit)
+
+
+def replica_finding(replicas: Replicas, acks: int, address: Address) -> Finding:
+    live, accept = replicas.live, "or accept the risk with `store.replica_acks: 0`."
+    if acks and not replicas.can_wait:
+        text = f"Redis at {address} refuses WAIT, so no replica can acknowledge a claim"
+        return Finding("error", "replicas", text, f"Allow WAIT, {accept}")
+    if live is None:
+        text = f"Redis at {address} will not say whether it has replicas"
+        return Finding("unknown", "replicas", text, "Allow INFO and WAIT.")
+    if live < acks:
+        text = f"Redis at {address} has {live} live replicas, and a claim needs {acks}"
+        return Finding("error", "replicas", text, f"Attach a replica, {accept}")
+    if replicas.seen and not acks:
+        text = f"claims do not wait for the replicas of {address}, so a failover can lose them"
+        return Finding("warning", "replicas", text, "Remove `store.replica_acks: 0`.")
+    if live > acks:
+        text = f"claims wait for {acks} of the {live} replicas of {address}"
+        fix = f"A failover to another can lose a claim; set `store.replica_acks: {live}`."
+        return Finding("warning", "replicas", text, fix)
+    text = f"claims wait for {acks} replicas of {address}" if acks else f"Redis at {address} has no replicas"
+    return Finding("ok", "replicas", text)
+
+
+async def _replicas(client: Redis, facts: dict[str, Any], acks: int, patience: int) -> Replicas:
     if "connected_slaves" not in facts:
-        try:
-            return Inspection(findings, await client.wait(1, 100) > 0, None, unfit)
-        except ResponseError:
-            return Inspection(findings, False, None, unfit)
+        live = await _wait(client, acks or 1, patience if acks else 100)
+        return Replicas(bool(live), live, live is not None)
     # A backup that is being streamed is listed too, but is never online.
-    replicas = [facts.get(f"slave{number}", {}) for number in range(facts["connected_slaves"])]
-    online = [replica for replica in replicas if replica.get("state", "online") == "online"]
-    return Inspection(
-        findings, bool(online), sum(replica.get("lag", 0) < _LAGGING_SECONDS for replica in online), unfit
-    )
+    listed = [facts.get(f"slave{number}", {}) for number in range(facts["connected_slaves"])]
+    online = [replica for replica in listed if replica.get("state", "online") == "online"]
+    can_wait = not (online or acks) or facts.get("role") == "slave" or await _wait(client, 0, 1) is not None
+    return Replicas(bool(online), sum(replica.get("lag", 0) < _LAGGING_SECONDS for replica in online), can_wait)
+
+
+async def _wait(client: Redis, count: int, milliseconds: int) -> int | None:
+    try:
+        return int(await client.wait(count, milliseconds))
+    except ResponseError:
+        return None
+
+
+async def _permissions(client: Redis, address: Address, layout: Layout) -> list[Finding]:
+    """Found by a request, a missing one could let claims in and keep their outcomes out."""
+    try:
+        denied = b", ".join(await client.eval(PERMISSIONS.source.decode(), 0, layout.indexes[0])).decode()
+    except ResponseError as error:
+        denied = "EVAL" if isinstance(error, exceptions.NoPermissionError) else ""
+    text = f"Redis at {address} does not let this user run {denied} on {layout.key_pattern}"
+    return [Finding("error", "connection", text, "docs/redis.md gives the ACL.")] if denied else []
 
 
 def _eviction(facts: dict[str, Any], address: Address) -> Finding:

@@ -21,7 +21,7 @@ class Script(NamedTuple):
         return cls(source, hashlib.sha1(source, usedforsecurity=False).hexdigest().encode())
 
 
-SWAP, LIST, CENSUS = Script.named("swap"), Script.named("list"), Script.named("census")
+SWAP, LIST, CENSUS, PERMISSIONS = map(Script.named, ("swap", "list", "census", "permissions"))
 
 
 class Layout:
@@ -29,4 +29,5 @@ class Layout:
         self.prefixes = [f"idemgw:{namespace}:{{{bucket:02x}}}:".encode() for bucket in BUCKETS]
         self.indexes = [prefix + b"open" for prefix in self.prefixes]
         self.markers = [prefix + b"marker" for prefix in self.prefixes]
+        self.key_pattern = f"idemgw:{namespace}:*"
         self.record_pattern = f"idemgw:{namespace}:{{??}}:" + "?" * 32

@@ -3,17 +3,17 @@
 import asyncio
 import contextlib
 from binascii import hexlify
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 from hiredis import pack_command
 from redis import ResponseError, exceptions
 
 from gateway.config import schema
 from gateway.config.values import Address
-from gateway.store.batching import BATCH_BYTES, Batcher
+from gateway.store.batching import BATCH_BYTES, Batcher, fail
 from gateway.store.contract import VERSION_SIZE, Observer, Operation, Seen
-from gateway.store.redis.inspection import Inspection, inspect
+from gateway.store.redis.backlog import Backlog
+from gateway.store.redis.inspection import Inspection, inspect, replica_finding
 from gateway.store.redis.layout import SWAP, Layout
 from gateway.store.redis.markers import Markers
 from gateway.store.redis.topology import FAILURES, Topology, describe
@@ -22,6 +22,14 @@ _ABSENT, _SWAPPED, _ASK_AGAIN = 0, 1, 2  # as in swap.lua
 _DATA = VERSION_SIZE + 6
 _KINDS = ((b"1", b"3"), (b"2", b"4"))  # by indexed, then by claim
 _REDIRECTS = (exceptions.AskError, exceptions.TryAgainError, exceptions.ClusterDownError)  # MOVED is an AskError
+_BACKLOG_SECONDS, _BACKLOG_WAIT = 0.5, 20  # when no claim comes along: how soon to ask, and for how many milliseconds
+
+
+class Router(Protocol):
+    """Where operations go that this connection cannot see through."""
+
+    def reroute(self, operations: list[Operation], why: str) -> None: ...
+    def rewrite(self, writes: list[Operation]) -> None: ...
 
 
 class _Rest(NamedTuple):
@@ -40,7 +48,7 @@ class Link(Batcher):
         topology: Topology,
         layout: Layout,
         markers: Markers,
-        reroute: Callable[[list[Operation], str], None],
+        router: Router,
         observer: Observer,
     ) -> None:
         super().__init__(observer)
@@ -50,34 +58,44 @@ class Link(Batcher):
         self._topology = topology
         self._layout = layout
         self._markers = markers
-        self._reroute = reroute
+        self._router = router
+        self._backlog = Backlog()
+        self._patience = max(1, int(settings.timeout * 500))
         self._connection = topology.connection(address)
         self._demoted = False
         self._stalled = ""
         """Set after a timeout. Until the server answers an inspection, operations fail at once."""
 
     async def inspect(self) -> Inspection:
-        self.inspection = inspection = await inspect(self._topology.client(self.address), self.address)
-        self._markers.replicated |= inspection.has_replicas
-        self._stalled = ""
+        client, markers = self._topology.client(self.address), self._markers
+        inspection = await inspect(client, self.address, self._layout, markers.acks_needed, self._patience)
+        if self.inspection and inspection.evictions > self.inspection.evictions:
+            markers.declare_loss()
+        self.inspection, self._stalled = inspection, ""
+        markers.replicated |= inspection.replicas.seen
         if any(finding.topic == "role" for finding in inspection.findings):
             self._demoted = True
             await self._topology.forget(self.address)
         return inspection
 
-    def replica_shortage(self) -> str:
-        live, needed = self.inspection.live_replicas if self.inspection else None, self._markers.acks_needed
-        if live is None or live >= needed:
+    def _replica_shortage(self, acks: int) -> str:
+        if not self.inspection or (self.inspection.replicas.can_wait and (self.inspection.replicas.live or 0) >= acks):
             return ""
-        return f"Redis at {self.address} has {live} live replicas, and a claim needs {needed}"
+        return replica_finding(self.inspection.replicas, acks, self.address).text
+
+    async def retire(self) -> None:
+        """Another server has taken over, and gets what was on its way here."""
+        self._router.reroute(await self.stop(), f"Redis at {self.address} is no longer the primary")
+        await self._disconnect()
 
     async def close(self) -> None:
         await super().close()
+        self._backlog.clear()
         await self._disconnect()
 
     async def _execute(self, batch: list[Operation]) -> None:
         if self._stalled:
-            return _fail(batch, self._stalled)
+            return fail(batch, self._stalled)
         if self._demoted:  # after a failover, the same name may lead to the new primary
             self._demoted = False
             await self._disconnect()
@@ -102,7 +120,10 @@ class Link(Batcher):
                     else:
                         operation.fail(message)
                 return None
-            _fail(batch, message, maybe_written=sent)
+            fail(batch, message, maybe_written=sent)
+        except Exception:
+            await self._disconnect()  # a reply left unread would be taken for the next batch's
+            raise
         return None
 
     async def _call(self, batch: list[Operation]) -> None:
@@ -112,7 +133,8 @@ class Link(Batcher):
             for operation in batch:
                 groups.setdefault(operation.id[0], []).append(operation)
         unfit = self.inspection.unfit if self.inspection else None
-        barred, acks = unfit.text if unfit else self.replica_shortage(), self._markers.acks_needed
+        acks = self._markers.acks_needed
+        barred = unfit.text if unfit else self._replica_shortage(acks) if acks else ""
         replies = await self._send(groups, (b"EVALSHA", SWAP.sha), barred)
         if unloaded := [group for group, reply in replies.items() if isinstance(reply, exceptions.NoScriptError)]:
             replies |= await self._send({group: groups[group] for group in unloaded}, (b"EVAL", SWAP.source), barred)
@@ -124,16 +146,18 @@ class Link(Batcher):
             elif isinstance(reply, _REDIRECTS):
                 rest.redirected.extend(groups[group])
             else:
-                _fail(groups[group], describe(self.address, reply), maybe_written=True)
+                fail(groups[group], describe(self.address, reply), maybe_written=True)
         if rest.unconfirmed and await self._confirm(rest.unconfirmed, acks):
             for group, reply in replies.items():
                 if isinstance(reply, list):
                     self._markers.observe(group, reply, confirmed=True)
+        elif acks and not (barred or rest.unconfirmed) and self._backlog.age > _BACKLOG_SECONDS:
+            await self._wait(acks, _BACKLOG_WAIT)
         # Only now that nothing can fail, or an operation could be queued twice.
         for operation in rest.again:
             self.submit(operation)
         if rest.redirected:
-            self._reroute(rest.redirected, f"Redis at {self.address} does not serve this key just now")
+            self._router.reroute(rest.redirected, f"Redis at {self.address} does not serve this key just now")
 
     async def _send(self, groups: dict[int, list[Operation]], call: tuple[bytes, bytes], barred: str) -> dict[int, Any]:
         prefixes, indexes = self._layout.prefixes, self._layout.indexes
@@ -164,10 +188,13 @@ class Link(Batcher):
                 operation.finish(Seen(now, False, result[:VERSION_SIZE] or b"?", written_at, result[_DATA:]))
             elif result == _SWAPPED:
                 seen = Seen(now, True, operation.version, now)
-                if acks and operation.claim:
+                if not acks:
+                    operation.finish(seen)
+                elif operation.claim:
                     rest.unconfirmed.append((operation, seen))
                 else:
                     operation.finish(seen)
+                    self._backlog.add(operation)
             elif result == _ABSENT:
                 operation.finish(Seen(now))
             elif isinstance(result, list):
@@ -179,23 +206,26 @@ class Link(Batcher):
                 rest.again.append(operation)
 
     async def _confirm(self, unconfirmed: list[tuple[Operation, Seen]], acks: int) -> bool:
-        """On the connection that wrote the claims: anywhere else WAIT proves nothing."""
-        await self._connection.send_command("WAIT", acks, max(1, int(self._settings.timeout * 500)))
-        count = await self._reply()
-        confirmed = isinstance(count, int) and count >= acks
+        confirmed = await self._wait(acks, self._patience)
         for operation, seen in unconfirmed:
             if confirmed:
                 operation.finish(seen)
             else:
-                text = f"Redis at {self.address}: {acks} replicas must acknowledge a claim, and WAIT gave {count}"
+                text = f"Redis at {self.address}: fewer than {acks} replicas acknowledged the claim in time"
                 operation.fail(text, maybe_written=True)
         return confirmed
 
+    async def _wait(self, acks: int, milliseconds: int) -> bool:
+        """On the connection that wrote: anywhere else WAIT proves nothing."""
+        command = pack_command((b"WAIT", acks, milliseconds))  # type: ignore[arg-type]
+        await self._connection.send_packed_command([command], check_health=False)
+        count = await self._reply()
+        if confirmed := isinstance(count, int) and count >= acks:
+            self._backlog.clear()
+        return confirmed
+
     async def _disconnect(self) -> None:
+        if writes := self._backlog.take():
+            self._router.rewrite(writes)
         with contextlib.suppress(*FAILURES):
             await self._connection.disconnect(nowait=True)
-
-
-def _fail(operations: list[Operation], message: str, *, maybe_written: bool = False) -> None:
-    for operation in operations:
-        operation.fail(message, maybe_written=maybe_written)

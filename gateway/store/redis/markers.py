@@ -8,6 +8,7 @@ from gateway.store.contract import Observer
 from gateway.store.redis.layout import BUCKETS
 
 _WATCH_NOTHING = -1
+_OUT_OF_REACH = 1 << 20  # more than a count can have grown since this gateway saw it
 _SAME_LOSS_SECONDS = 5  # the groups of a Cluster notice one loss separately
 
 
@@ -49,6 +50,11 @@ class Markers:
             if is_news and time.monotonic() - self._alarmed_at > _SAME_LOSS_SECONDS:
                 self._alarmed_at = time.monotonic()
                 self._observer.store_lost_records()
+
+    def declare_loss(self) -> None:
+        """For a loss that leaves the markers standing: the next call of each group finds its count behind."""
+        if self._serving:
+            self._claims = [count + _OUT_OF_REACH for count in self._claims]
 
     def quarantine(self, reply: list[Any]) -> str:
         seconds = (reply[2] - reply[0]) / 1000

@@ -13,6 +13,8 @@ from redis import exceptions
 from gateway.config import schema
 from gateway.config.values import Address
 from gateway.store.contract import Census, Finding, Health, Observer, Operation, Position, Store, StoreError
+from gateway.store.redis.backlog import write_again
+from gateway.store.redis.inspection import replica_finding
 from gateway.store.redis.layout import BUCKETS, CENSUS, LIST, Layout, Script
 from gateway.store.redis.link import Link
 from gateway.store.redis.markers import Markers
@@ -31,6 +33,7 @@ class RedisStore(Store):
         self._link_of: list[Link] = []
         self._locating: asyncio.Task[None] | None = None
         self._tasks: set[asyncio.Task[None]] = set()
+        self._closed = False
         self._markers: Markers
 
     async def open(self, *, serving: bool) -> None:
@@ -47,6 +50,7 @@ class RedisStore(Store):
             raise StoreError(f"{finding.text.rstrip('.')}. {finding.fix}")
 
     async def close(self) -> None:
+        self._closed = True
         for task in self._tasks:
             task.cancel()
         await asyncio.gather(*self._tasks, *(link.close() for link in self._links.values()), return_exceptions=True)
@@ -93,7 +97,10 @@ class RedisStore(Store):
             findings.append(
                 Finding("error", "data loss", text, "Wait for `store.quarantine` to pass, and see the runbook.")
             )
-        return Health(all(result.reachable for result in results), max(result.seconds for result in results), findings)
+        reachable = all(result.reachable for result in results)
+        if not reachable:
+            self._topology.ask_another_first()
+        return Health(reachable, max(result.seconds for result in results), findings)
 
     async def _check_link(self, link: Link) -> Health:
         try:
@@ -108,25 +115,7 @@ class RedisStore(Store):
                 0,
                 [Finding("error", "connection", text, "Check `store`, the password and ACL, and that Redis is up.")],
             )
-        acks = self._markers.acks_needed
-        if shortage := link.replica_shortage():
-            fix = "Attach a replica, or accept the risk with `store.replica_acks: 0`."
-            replicas = Finding("error", "replicas", shortage, fix)
-        elif inspection.has_replicas and not acks:
-            text = f"claims do not wait for the replicas of {link.address}, so a failover can lose them"
-            replicas = Finding("warning", "replicas", text, "Remove `store.replica_acks: 0`.")
-        elif acks and (inspection.live_replicas or 0) > acks:
-            text = f"claims wait for {acks} of the {inspection.live_replicas} replicas of {link.address}"
-            fix = f"A failover to another can lose a claim; set `store.replica_acks: {inspection.live_replicas}`."
-            replicas = Finding("warning", "replicas", text, fix)
-        else:
-            replicas = Finding(
-                "ok",
-                "replicas",
-                f"claims wait for {acks} replicas of {link.address}"
-                if acks
-                else f"Redis at {link.address} has no replicas",
-            )
+        replicas = replica_finding(inspection.replicas, self._markers.acks_needed, link.address)
         return Health(True, time.monotonic() - started, [*inspection.findings, replicas])
 
     def _groups(self, link: Link) -> list[int]:
@@ -138,7 +127,7 @@ class RedisStore(Store):
         while True:
             links = list(self._links.values())
             results = await asyncio.gather(
-                *(self._on_link(link, script, arguments) for link in links), return_exceptions=True
+                *(self._on_link(link, self._groups(link), script, arguments) for link in links), return_exceptions=True
             )
             failed = [
                 (link, result) for link, result in zip(links, results, strict=True) if isinstance(result, BaseException)
@@ -151,10 +140,12 @@ class RedisStore(Store):
             await asyncio.sleep(_REDIRECT_PAUSE)
             await self._locate()
 
-    async def _on_link(self, link: Link, script: Script, arguments: tuple[str | int, ...]) -> list[Any]:
+    async def _on_link(
+        self, link: Link, groups: list[int], script: Script, arguments: tuple[str | int, ...]
+    ) -> list[Any]:
         indexes = self._layout.indexes
         pipeline = self._topology.client(link.address).pipeline(transaction=False)
-        for number, group in enumerate(self._groups(link)):
+        for number, group in enumerate(groups):
             keys = [indexes[group]] if self._topology.is_cluster else indexes
             call = ("EVALSHA", script.sha) if number else ("EVAL", script.source)
             pipeline.execute_command(*call, len(keys), *keys, *arguments)
@@ -165,6 +156,8 @@ class RedisStore(Store):
         return replies
 
     async def _locate(self) -> None:
+        if self._closed:
+            raise StoreError("the store is closed")
         if not self._locating or self._locating.done():
             self._locating = self._start(self._relink())
         await asyncio.shield(self._locating)
@@ -174,15 +167,20 @@ class RedisStore(Store):
         old = self._links
         self._links = {
             address: old.get(address)
-            or Link(address, self._settings, self._topology, self._layout, self._markers, self._reroute, self._observer)
+            or Link(address, self._settings, self._topology, self._layout, self._markers, self, self._observer)
             for address in dict.fromkeys(primaries)
         }
         self._link_of = [self._links[address] for address in primaries]
         for address in old.keys() - self._links.keys():
-            await old[address].close()
+            await old[address].retire()
+            await self._topology.forget(address)
 
-    def _reroute(self, operations: list[Operation], why: str) -> None:
-        self._start(self._resubmit(operations, why))
+    def reroute(self, operations: list[Operation], why: str) -> None:
+        if operations:
+            self._start(self._resubmit(operations, why))
+
+    def rewrite(self, writes: list[Operation]) -> None:
+        self._start(write_again(writes, self.swap))
 
     async def _resubmit(self, operations: list[Operation], why: str) -> None:
         """A redirected script has not run. One that spans a slot on the move is refused by both ends until it lands."""
@@ -204,4 +202,5 @@ class RedisStore(Store):
         task = asyncio.create_task(work)
         self._tasks.add(task)
         task.add_done_callback(self._tasks.discard)
+        task.add_done_callback(lambda done: done.cancelled() or done.exception())  # whoever waited may have left
         return task

@@ -31,7 +31,7 @@ local function failed(reply)
   return type(reply) == 'table' and reply.err
 end
 
-local function write(key, index, kind, milliseconds, value)
+local function write(key, index, kind, milliseconds, value, existed)
   local id = string.sub(key, -32)
   -- A full Redis refuses a script's first write only if it adds data. So a claim starts with SET, and the rest with ZREM.
   local reply = kind < 3 and redis.pcall('ZREM', index, id)
@@ -41,6 +41,7 @@ local function write(key, index, kind, milliseconds, value)
     if not failed(reply) then redis.call('ZADD', index, now + milliseconds, id) end
   else
     reply = redis.pcall('SET', key, value, 'PX', milliseconds)
+    if kind == 3 and existed and not failed(reply) then redis.call('ZREM', index, id) end
   end
   return failed(reply) and {reply.err} or SWAPPED
 end
@@ -57,7 +58,7 @@ local function run(number, kind)
   -- A resent swap writes again, because WAIT only covers what this connection wrote.
   if kind > 0 and (version == ARGV[at + 1] or version == ARGV[at + 2]) then
     if kind > 2 and barred then return BARRED end
-    local reply = write(key, index, kind, ARGV[at + 3], ARGV[at + 2] .. stamp .. ARGV[at + 4])
+    local reply = write(key, index, kind, ARGV[at + 3], ARGV[at + 2] .. stamp .. ARGV[at + 4], value)
     claimed = claimed or (kind > 2 and reply == SWAPPED)
     return reply
   end

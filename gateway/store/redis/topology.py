@@ -28,6 +28,7 @@ class Topology:
     def __init__(self, settings: schema.Store, layout: Layout) -> None:
         url: dict[str, Any] = dict(parse_url(settings.url.get_secret_value()))
         self._seeds = [Address(url.pop("host"), url.pop("port", 26379 if settings.sentinel else 6379)), *settings.nodes]
+        self._named = set(self._seeds)
         if settings.password:
             url["password"] = settings.password.get_secret_value()
         if url.setdefault("connection_class", Connection) is SSLConnection:
@@ -59,7 +60,14 @@ class Topology:
 
     async def forget(self, address: Address) -> None:
         """The next call connects afresh."""
-        await self.client(address).connection_pool.disconnect(inuse_connections=False)
+        with contextlib.suppress(*FAILURES):
+            await self.client(address).connection_pool.disconnect(inuse_connections=False)
+
+    def ask_another_first(self) -> None:
+        """One that is cut off from the rest goes on naming the old primary."""
+        self._seeds.append(self._seeds.pop(0))
+        if self._sentinel:
+            self._sentinel.sentinels.append(self._sentinel.sentinels.pop(0))
 
     async def primaries(self) -> list[Address]:
         """One for each bucket."""
@@ -122,10 +130,14 @@ class Topology:
             return [seed] * len(BUCKETS)
         self.is_cluster = True
         owners: dict[int, Address] = {}
+        members: list[Address] = []
         for first, last, *nodes in ranges:
             addresses = [Address((node[0] or b"").decode() or seed.host, node[1]) for node in nodes]
-            self._seeds += [address for address in addresses if address not in self._seeds]
+            members += addresses
             owners |= {slot: addresses[0] for slot in self._slots if first <= slot <= last}
         if len(owners) < len(set(self._slots)):
             raise ResponseError("the Cluster does not cover every slot")
+        # A former member's address may be given to another Cluster.
+        kept = [address for address in self._seeds if address in self._named or address in members]
+        self._seeds = list(dict.fromkeys(kept + members))
         return [owners[slot] for slot in self._slots]

@@ -1,0 +1,56 @@
+"""Only claims wait for a replica. Other writes are kept until one has them, to be made again after a failover.
+
+Without this, each answer of the last moments before a failover would turn into an unknown outcome.
+"""
+
+import asyncio
+import time
+from collections import deque
+from collections.abc import Awaitable, Callable
+
+from gateway.store.contract import Operation, Seen
+
+_MOST_BYTES = 16 << 20
+_OVERHEAD = 500  # of one operation
+_KEPT_SECONDS = 50
+_PAUSE = 0.2
+
+
+class Backlog:
+    """The writes of one connection, oldest first."""
+
+    def __init__(self) -> None:
+        self._writes: deque[tuple[float, Operation]] = deque()
+        self._bytes = 0
+
+    @property
+    def age(self) -> float:
+        return time.monotonic() - self._writes[0][0] if self._writes else 0
+
+    def add(self, operation: Operation) -> None:
+        self._writes.append((time.monotonic(), operation))
+        self._bytes += len(operation.data) + _OVERHEAD
+        while self._bytes > _MOST_BYTES:
+            self._bytes -= len(self._writes.popleft()[1].data) + _OVERHEAD
+
+    def clear(self) -> None:
+        self._writes.clear()
+        self._bytes = 0
+
+    def take(self) -> list[Operation]:
+        since = time.monotonic() - _KEPT_SECONDS
+        writes = [operation for written_at, operation in self._writes if written_at > since]
+        self.clear()
+        return writes
+
+
+async def write_again(
+    writes: list[Operation], swap: Callable[[bytes, bytes, bytes, bytes, bool, int], Awaitable[Seen]]
+) -> None:
+    """A swap changes nothing if its record has moved on, so this is safe whatever has happened since."""
+    give_up_at = time.monotonic() + _KEPT_SECONDS
+    while writes and time.monotonic() < give_up_at:
+        swaps = [swap(old.id, old.expected, old.version, old.data, old.indexed, old.milliseconds) for old in writes]
+        results = await asyncio.gather(*swaps, return_exceptions=True)
+        writes = [write for write, result in zip(writes, results, strict=True) if not isinstance(result, Seen)]
+        await asyncio.sleep(_PAUSE)

@@ -1,0 +1,109 @@
+"""What only the embedded store has: a file, locks between processes, and its own purge."""
+
+import asyncio
+import multiprocessing
+import stat
+from concurrent.futures import ProcessPoolExecutor
+from os import urandom
+
+import apsw
+import pytest
+
+from gateway.store import Observer, StoreError
+from gateway.store.contract import ABSENT
+from tests.support.stores import HOUR, opened, put, until
+
+SECTION = {"url": "sqlite:///idemgw.db"}
+
+
+class Alarms(Observer):
+    count = 0
+
+    def store_lost_records(self):
+        self.count += 1
+
+
+def claim_all(directory, ids, barrier):
+    async def claim():
+        async with opened(directory, SECTION | {"timeout": "30s"}) as store:
+            return [id for id in ids if (await store.swap(id, ABSENT, urandom(8), b"", True, HOUR, True)).swapped]
+
+    barrier.wait()
+    return asyncio.run(claim())
+
+
+def test_processes_that_start_together_share_one_file_and_each_claim_has_one_winner(tmp_path):
+    ids, context = sorted(urandom(16) for _ in range(150)), multiprocessing.get_context("spawn")
+    with context.Manager() as manager, ProcessPoolExecutor(3, context) as pool:
+        wins = list(pool.map(claim_all, [tmp_path] * 3, [ids] * 3, [manager.Barrier(3)] * 3))
+    assert sorted(id for won in wins for id in won) == ids
+    assert stat.S_IMODE((tmp_path / "idemgw.db").stat().st_mode) == 0o600
+
+
+async def test_expired_records_are_purged_and_their_bytes_overwritten(tmp_path):
+    async with opened(tmp_path, SECTION) as store:
+        kept = [urandom(16), urandom(16)]
+        await put(store, kept[0], indexed=True, milliseconds=-HOUR)
+        await put(store, kept[1])
+        sizes = [1] * 500 + [200_000] * 5
+        await asyncio.gather(*(put(store, urandom(16), b"private" * size, milliseconds=1) for size in sizes))
+
+        async def is_purged():
+            await store.check()
+            return (await store.scan("", 1000))[0] == kept
+
+        await until(is_purged)
+    assert not any(b"private" in file.read_bytes() for file in tmp_path.glob("idemgw.db*"))
+
+
+async def test_while_another_program_holds_the_lock_claims_fail_and_replays_go_on(tmp_path):
+    async with opened(tmp_path, SECTION | {"timeout": "100ms"}) as store:
+        old, new = urandom(16), urandom(16)
+        await put(store, old, b"answer")
+        holder = apsw.Connection(str(tmp_path / "idemgw.db"))
+        holder.execute("BEGIN IMMEDIATE")
+        claims = [store.swap(id, ABSENT, urandom(8), b"", True, HOUR, True) for id in (old, new)]
+        replay, refusal = await asyncio.gather(*claims, return_exceptions=True)
+        assert replay.data == b"answer"
+        assert "locked" in str(refusal) and not refusal.maybe_written
+        holder.close()
+        assert (await put(store, new, claim=True)).swapped
+
+
+@pytest.mark.parametrize("replacement", [False, True])
+async def test_a_file_that_is_deleted_or_replaced_raises_the_alarm_and_takes_no_claims(tmp_path, replacement):
+    alarms, file = Alarms(), tmp_path / "idemgw.db"
+    async with opened(tmp_path, SECTION, observer=alarms) as store:
+        file.unlink()
+        if replacement:
+            file.touch()
+        with pytest.raises(StoreError, match="deleted or replaced"):
+            await put(store, urandom(16), claim=True)
+        assert [(await store.check()).accepts_claims for _ in range(2)] == [False, False]
+        assert alarms.count == 1
+
+
+@pytest.mark.parametrize(
+    ("sql", "words"),
+    [
+        ("CREATE TABLE orders (id)", "not an idemgw store"),
+        ("CREATE TABLE records (id); PRAGMA application_id = 0x4944454D; PRAGMA user_version = 2", "newer release"),
+    ],
+)
+async def test_a_database_that_is_not_ours_is_left_alone(tmp_path, sql, words):
+    file = tmp_path / "idemgw.db"
+    database = apsw.Connection(str(file))
+    database.execute(sql)
+    database.close()
+    before = file.read_bytes()
+    with pytest.raises(StoreError, match=words):
+        async with opened(tmp_path, SECTION):
+            pass
+    assert file.read_bytes() == before
+
+
+async def test_only_serving_creates_the_file(tmp_path):
+    with pytest.raises(StoreError, match="there is no store"):
+        async with opened(tmp_path, SECTION, serving=False):
+            pass
+    assert not (tmp_path / "idemgw.db").exists()
