@@ -1,0 +1,132 @@
+"""Judges a history. Keys are independent, so each is judged alone, against what the backend journalled."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from itertools import pairwise
+from typing import NamedTuple
+
+from chaos.history import ANSWERED, DECLINED, NO_ANSWER, Arrival, History, Release, Request
+
+_NOT_FORWARDED = (
+    "in_progress",
+    "credential_changed",
+    "key_reused",
+    "store_unavailable",
+    "upstream_unavailable",
+    "overloaded",
+    "replayed",
+)
+_EXPECTED = frozenset([*_NOT_FORWARDED, *NO_ANSWER, "executed", "outcome_unknown"])
+
+
+class Violation(NamedTuple):
+    rule: str
+    slot: tuple[str, str] | None
+    text: str
+
+
+@dataclass(slots=True)
+class _Story:
+    """All that happened to one caller's key."""
+
+    requests: list[Request] = field(default_factory=list)
+    arrivals: list[Arrival] = field(default_factory=list)
+    releases: list[Release] = field(default_factory=list)
+    listed: bool = False
+
+
+_Findings = Iterator[tuple[str, str]]
+
+
+def check(history: History) -> list[Violation]:
+    stories: dict[tuple[str, str], _Story] = defaultdict(_Story)
+    for request in history.requests:
+        stories[request.intent.slot].requests.append(request)
+    for arrival in sorted(history.arrivals, key=lambda arrival: arrival.at):
+        stories[arrival.intent.slot].arrivals.append(arrival)
+    for release in history.releases:
+        stories[release.slot].releases.append(release)
+    for unknown in history.unknowns:
+        stories[unknown.slot].listed = True
+    sources = {arrival.answer: arrival for arrival in history.arrivals if arrival.answer}
+    violations = [Violation("incident", None, f"gateway {entry.gateway}: {entry.text}") for entry in history.incidents]
+    for slot, story in stories.items():
+        for findings in (_runs(story), _forwarding(story), _answers(story, sources), _refusals(story), _ending(story)):
+            violations += (Violation(rule, slot, text) for rule, text in findings)
+    return violations
+
+
+def _runs(story: _Story) -> _Findings:
+    """A release excuses a second arrival, but never a second effect: it is the operator's word that there was none."""
+    effects = [arrival for arrival in story.arrivals if arrival.acted]
+    if effects and any(release.at > effects[0].at for release in story.releases):
+        yield "wrong_release", f"the campaign's operator released it after request {effects[0].request} had acted"
+    elif len(effects) > 1:
+        yield "double_effect", f"requests {[effect.request for effect in effects]} each had an effect"
+    else:
+        for earlier, later in pairwise(story.arrivals):
+            if earlier.status != DECLINED and not any(earlier.at < entry.at < later.at for entry in story.releases):
+                yield "sent_again", f"request {later.request} was sent although {earlier.request} might have acted"
+
+
+def _forwarding(story: _Story) -> _Findings:
+    requests, seen = {request.id: request for request in story.requests}, set()
+    for arrival in story.arrivals:
+        request = requests.get(arrival.request)
+        if request is None or request.intent != arrival.intent:
+            yield "altered_request", f"the backend got request {arrival.request} as no client sent it"
+        elif request.outcome in _NOT_FORWARDED:
+            yield "refused_but_sent", f"request {request.id} got {request.outcome}, yet reached the backend"
+        elif request.id in seen:
+            yield "sent_again", f"request {request.id} reached the backend twice"
+        seen.add(arrival.request)
+
+
+def _answers(story: _Story, sources: dict[str, Arrival]) -> _Findings:
+    for request in story.requests:
+        if request.outcome not in ANSWERED:
+            continue
+        source, mine = sources.get(request.answer), request.intent
+        if source is None:
+            yield "altered_answer", f"request {request.id} got a {request.status} that the backend never gave"
+        elif (source.intent.caller, source.intent.credential) != (mine.caller, mine.credential):
+            yield "crossed_callers", f"request {request.id} got the answer to another caller's {source.request}"
+        elif source.intent != mine:
+            yield "wrong_answer", f"request {request.id} got the answer to {source.request}, a different request"
+        elif request.outcome == "executed":
+            if source.request != request.id:
+                yield "wrong_answer", f"request {request.id} got a replay that was not marked as one"
+        elif source.status == DECLINED:
+            yield "wrong_answer", f"request {request.id} got a replay of a refusal that releases the key"
+        elif request.has_cookie:
+            yield "replayed_cookie", f"request {request.id} got a replay with Set-Cookie"
+
+
+def _refusals(story: _Story) -> _Findings:
+    for request in story.requests:
+        if request.outcome not in _EXPECTED:
+            yield "unexpected_refusal", f"request {request.id} got {request.status} {request.outcome}"
+        elif request.outcome in ("credential_changed", "key_reused"):
+            mine = request.intent
+            rivals = [other.intent for other in story.requests if other.intent != mine and other.start < request.end]
+            # A stranger must not learn whether the body matches.
+            is_stranger = request.outcome == "credential_changed"
+            if not any((rival.credential != mine.credential) == is_stranger for rival in rivals):
+                yield "false_conflict", f"request {request.id} got {request.outcome}, which no earlier request explains"
+
+
+def _ending(story: _Story) -> _Findings:
+    """Once all is mended, a key that had an effect replays, or is refused as unknown and listed for an operator."""
+    last = max((request for request in story.requests if request.sweep), key=lambda entry: entry.start, default=None)
+    if last is None:
+        yield "not_swept", "the sweep left it out"
+    elif last.outcome == "outcome_unknown":
+        if not story.listed:
+            yield "unlisted_unknown", "it is refused as unknown, but the store does not list it"
+    elif last.outcome in ANSWERED:
+        if story.listed:
+            yield "listed_but_settled", f"the store lists it as unknown, but request {last.id} was {last.outcome}"
+    elif last.outcome not in ("credential_changed", "key_reused") or any(entry.acted for entry in story.arrivals):
+        # Without an effect, the sweep cannot tell which of several rivals holds the key.
+        yield "stuck_key", f"the sweep ended with {last.outcome}"

@@ -1,0 +1,20 @@
+"""The faults, in three lanes that run side by side. Within a lane, each is mended before the next begins.
+
+A fault is a function of the stage and a seeded generator. It returns the name of what it hit.
+"""
+
+from chaos.faults import edges, gateways, store
+from chaos.faults.stage import Lane, Stage
+
+__all__ = ["KINDS", "Lane", "Stage", "lanes"]
+
+
+def lanes(topology: str) -> list[Lane]:
+    return [
+        Lane("store", store.FAULTS[topology], store.mend, rest=2),
+        Lane("gateways", gateways.FAULTS, gateways.mend, rest=1.5),
+        Lane("edges", edges.FAULTS, edges.mend, rest=3),
+    ]
+
+
+KINDS = sorted({fault.__name__ for topology in store.FAULTS for lane in lanes(topology) for fault in lane.faults})

@@ -1,0 +1,126 @@
+"""What a run leaves behind: a file of JSON lines for each kind of entry. Times are seconds on one monotonic clock."""
+
+import hashlib
+from collections.abc import Iterable
+from pathlib import Path
+from typing import NamedTuple
+
+import msgspec
+
+_MAY_DIFFER = frozenset([b"date", b"set-cookie", b"connection", b"idempotent-replayed", b"idempotency-key"])
+
+
+class Intent(NamedTuple):
+    """What a client wants done. It is the same on every retry."""
+
+    caller: str
+    key: str
+    credential: str
+    body: str
+
+    @property
+    def slot(self) -> tuple[str, str]:
+        """What the promise is about: one caller and one key."""
+        return self.caller, self.key
+
+
+class Request(msgspec.Struct, omit_defaults=True, gc=False):
+    """One HTTP request, as its client saw it."""
+
+    id: int
+    intent: Intent
+    gateway: int
+    start: float
+    end: float
+    outcome: str
+    """`executed`, `replayed`, the gateway's error code, or one of NO_ANSWER."""
+    status: int = 0
+    answer: str = ""
+    has_cookie: bool = False
+    sweep: bool = False
+
+
+NO_ANSWER = ("not_connected", "connection_lost", "timed_out", "hung_up")
+ANSWERED = ("executed", "replayed")
+DECLINED = 429
+"""The status by which the backend says that it did nothing."""
+
+
+class Arrival(msgspec.Struct, omit_defaults=True, gc=False):
+    """A request that reached the backend."""
+
+    request: int
+    intent: Intent
+    at: float
+    acted: bool
+    status: int = 0
+    answer: str = ""
+
+
+class Release(msgspec.Struct):
+    """An operator set out to release a key. It may have taken hold even if the store did not say so."""
+
+    slot: tuple[str, str]
+    at: float
+    forced: bool
+
+
+class Unknown(msgspec.Struct):
+    """A key that the store listed as unknown at the end."""
+
+    slot: tuple[str, str]
+
+
+class Fault(msgspec.Struct):
+    kind: str
+    target: str
+    start: float
+    end: float
+
+
+class Incident(msgspec.Struct):
+    """A gateway crashed, or logged something that it never should."""
+
+    gateway: int
+    text: str
+
+
+class History(NamedTuple):
+    requests: list[Request]
+    arrivals: list[Arrival]
+    releases: list[Release]
+    unknowns: list[Unknown]
+    faults: list[Fault]
+    incidents: list[Incident]
+
+
+_KINDS = (Request, Arrival, Release, Unknown, Fault, Incident)
+
+
+def _file(directory: Path, kind: type) -> Path:
+    return directory / f"{kind.__name__.lower()}s.jsonl"
+
+
+class Recorder:
+    """Any thread may add entries."""
+
+    def __init__(self, directory: Path) -> None:
+        directory.mkdir(parents=True)
+        self._files = {kind: _file(directory, kind).open("wb") for kind in _KINDS}
+
+    def add(self, entry: msgspec.Struct) -> None:
+        self._files[type(entry)].write(msgspec.json.encode(entry) + b"\n")
+
+    def close(self) -> None:
+        for file in self._files.values():
+            file.close()
+
+
+def read(directory: Path) -> History:
+    return History(*(msgspec.json.Decoder(kind).decode_lines(_file(directory, kind).read_bytes()) for kind in _KINDS))
+
+
+def digest(status: int, headers: Iterable[tuple[bytes, bytes]], body: bytes) -> str:
+    """Of all that a replay must repeat. Header names are in lower case."""
+    kept = sorted(header for header in headers if header[0] not in _MAY_DIFFER)
+    return hashlib.blake2b(repr((status, kept, body)).encode(), digest_size=8).hexdigest()

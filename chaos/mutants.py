@@ -1,0 +1,49 @@
+"""Runs `idemgw` with one safeguard taken out, to show that the campaign would notice: `python -m chaos.mutants serve`.
+
+The patch is applied on import, because worker processes import this module afresh.
+"""
+
+import math
+import os
+
+VARIABLE = "CHAOS_MUTANT"
+
+
+def _no_deadline_check() -> None:
+    from gateway.upstream.connection import Connection
+
+    send = Connection.send
+    Connection.send = lambda self, method, head, body, deadline, **options: send(
+        self, method, head, body, math.inf, **options
+    )
+
+
+def _no_token_check() -> None:
+    from msgspec.structs import replace
+
+    from gateway.records import states
+
+    conclude = states.conclude
+    states.conclude = lambda record, claim, *rest: conclude(
+        record and replace(record, attempt=claim.attempt), claim, *rest
+    )
+
+
+def _no_replica_wait() -> None:
+    from gateway.store.redis.markers import Markers
+
+    Markers.acks_needed = Markers.acks_needed.getter(lambda self: 0)
+
+
+MUTANTS = {
+    "no_deadline_check": _no_deadline_check,
+    "no_token_check": _no_token_check,
+    "no_replica_wait": _no_replica_wait,
+}
+
+if __name__ in ("__main__", "__mp_main__"):
+    MUTANTS[os.environ[VARIABLE]]()
+if __name__ == "__main__":
+    from gateway.cli import main
+
+    main()

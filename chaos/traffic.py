@@ -1,0 +1,119 @@
+"""Clients that retry, race each other and misuse keys. Every request goes into the history."""
+
+import asyncio
+import itertools
+import random
+import time
+from collections.abc import Callable
+
+import msgspec
+
+from chaos.history import DECLINED, NO_ANSWER, Intent, Recorder, Request, digest
+from chaos.wire import Pool, Response
+
+_CALLERS = ("acme", "birch", "cobalt", "delta")
+_PATIENCE = 2.5
+_PAUSES = (0.05, 0.1, 0.2, 0.4, 0.8, 1.6)
+_EVERYDAY_HANG_UPS = 0.005
+_AVOID_SECONDS = 0.5
+_POST = (
+    "POST /payments HTTP/1.1\r\nHost: shop.test\r\nX-Request-Id: {}\r\nX-Tenant-Id: {}\r\nIdempotency-Key: {}\r\n"
+    "Authorization: {}\r\nContent-Type: application/json\r\nContent-Length: {}\r\n\r\n{}"
+)
+
+
+def is_worth_retrying(request: Request) -> bool:
+    return request.outcome in (*NO_ANSWER, "in_progress") or request.status in (503, DECLINED)
+
+
+class Traffic:
+    def __init__(self, recorder: Recorder, ports: list[int]) -> None:
+        self.sent = 0
+        self.intents: list[Intent] = []
+        """The first for each caller and key."""
+        self.hang_up_rate = _EVERYDAY_HANG_UPS
+        self._recorder = recorder
+        self._pools = [Pool(port) for port in ports]
+        self._avoided_until = [0.0] * len(ports)
+        self._keys = itertools.count()
+
+    def behave(self) -> None:
+        self.hang_up_rate = _EVERYDAY_HANG_UPS
+
+    def close(self) -> None:
+        for pool in self._pools:
+            pool.close()
+
+    def new_intent(self, caller: str, key: str = "") -> Intent:
+        """Bodies repeat across keys and callers, so only the key and the caller keep their records apart."""
+        key = key or f"key-{next(self._keys)}."
+        self.intents.append(intent := Intent(caller, key, f"Bearer {caller}", '{"amount": 25}'))
+        return intent
+
+    async def send(self, intent: Intent, gateway: int, patience: float = _PATIENCE, *, sweep: bool = False) -> Request:
+        self.sent = id = self.sent + 1
+        message = _POST.format(id, intent.caller, intent.key, intent.credential, len(intent.body), intent.body)
+        start = time.monotonic()
+        response = await self._pools[gateway].exchange(message.encode(), patience)
+        request = Request(id, intent, gateway, start, time.monotonic(), "", sweep=sweep)
+        if isinstance(response, Response):
+            _describe(response, request)
+        elif patience < _PATIENCE:
+            request.outcome = "hung_up"
+        else:
+            request.outcome, self._avoided_until[gateway] = response, request.end + _AVOID_SECONDS
+        self._recorder.add(request)
+        return request
+
+    async def pass_through(self, gateway: int) -> None:
+        """An unguarded request. It leaves the gateway a warm connection to the backend."""
+        await self._pools[gateway].exchange(b"GET /status HTTP/1.1\r\nHost: shop.test\r\n\r\n", _PATIENCE)
+
+    async def run_client(self, rng: random.Random, is_over: Callable[[], bool]) -> None:
+        while not is_over():
+            for together in self._script(rng):
+                await asyncio.gather(*(self._insist(intent, rng, is_over) for intent in together))
+
+    def _script(self, rng: random.Random) -> list[list[Intent]]:
+        """Steps, each of calls that are made at the same time."""
+        habit = rng.choice(("retry", "retry", "burst", "burst", "shared", "stranger", "changed", "recent", "old"))
+        if habit in ("recent", "old") and self.intents:
+            among = self.intents[-3000:] if habit == "recent" else self.intents
+            return [rng.choices(among, k=3)]
+        mine = self.new_intent(rng.choice(_CALLERS))
+        if habit == "burst":
+            return [[mine] * rng.randint(2, 5), [mine]]
+        if habit == "shared":
+            everybody = [mine, *(self.new_intent(caller, mine.key) for caller in _CALLERS if caller != mine.caller)]
+            return [everybody, everybody]
+        if habit in ("stranger", "changed"):
+            rival = mine._replace(credential="Bearer stranger") if habit == "stranger" else mine
+            if habit == "changed" or rng.random() < 0.3:
+                rival = rival._replace(body='{"amount": 26}')
+            return rng.choice(([[mine], [rival], [mine]], [[mine, rival], [rival, mine]]))
+        return [[mine]] * rng.randint(1, 3)
+
+    async def _insist(self, intent: Intent, rng: random.Random, is_over: Callable[[], bool]) -> None:
+        for pause in _PAUSES:
+            patience = rng.uniform(0.001, 0.02) if rng.random() < self.hang_up_rate else _PATIENCE
+            request = await self.send(intent, self._pick_gateway(rng), patience)
+            tries_again = is_worth_retrying(request) or (request.outcome == "outcome_unknown" and rng.random() < 0.5)
+            if not tries_again or is_over():
+                return
+            await asyncio.sleep(pause * rng.uniform(0.5, 1))
+
+    def _pick_gateway(self, rng: random.Random) -> int:
+        """As a load balancer would, so that a dead gateway does not idle the others."""
+        now = time.monotonic()
+        healthy = [number for number, until in enumerate(self._avoided_until) if until < now]
+        return rng.choice(healthy or range(len(self._pools)))
+
+
+def _describe(response: Response, request: Request) -> None:
+    headers = dict(response.headers)
+    request.status = response.status
+    if headers.get(b"content-type") == b"application/problem+json":
+        request.outcome = msgspec.json.decode(response.body)["code"]
+    else:
+        request.outcome = "replayed" if headers.get(b"idempotent-replayed") == b"true" else "executed"
+        request.answer, request.has_cookie = digest(*response), b"set-cookie" in headers

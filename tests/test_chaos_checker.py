@@ -1,0 +1,209 @@
+"""The campaign's checker, on histories made by hand."""
+
+import itertools
+
+import pytest
+
+from chaos import checker, history, report
+from chaos.history import Arrival, Fault, Incident, Intent, Release, Request, Unknown
+
+MINE = Intent("acme", "k1", "Bearer acme", '{"amount": 25}')
+NEIGHBOUR = MINE._replace(caller="birch", credential="Bearer birch")
+STRANGER = MINE._replace(credential="Bearer stranger")
+CHANGED = MINE._replace(body='{"amount": 26}')
+OTHER_KEY = MINE._replace(key="k2")
+
+
+class Script:
+    """Each call happens after the one before. The history goes through real files."""
+
+    def __init__(self, directory):
+        self._directory = directory
+        self._recorder = history.Recorder(directory)
+        self._ticks = itertools.count(1)
+        self.add = self._recorder.add
+
+    def got(self, outcome, answer="", intent=MINE, **more):
+        id = next(self._ticks)
+        self.add(Request(id, intent, 0, id, id + 0.9, outcome, answer=answer, **more))
+        return id
+
+    def ran(self, answer, intent=MINE, outcome="executed", acted=True, status=201):
+        id = self.got(outcome, answer if outcome == "executed" else "", intent)
+        self.add(Arrival(id, intent, id + 0.5, acted, status, answer))
+        return id
+
+    def swept(self, outcome, answer="", intent=MINE):
+        self.got(outcome, answer, intent, sweep=True)
+
+    def released(self):
+        self.add(Release(MINE.slot, next(self._ticks), forced=True))
+
+    def history(self):
+        self._recorder.close()
+        return history.read(self._directory)
+
+    def broken(self):
+        return sorted(violation.rule for violation in checker.check(self.history()))
+
+
+@pytest.fixture
+def script(tmp_path):
+    return Script(tmp_path / "history")
+
+
+def test_a_sound_history_passes(script):
+    script.got("store_unavailable")
+    script.ran("declined", acted=False, status=429)
+    script.ran("", outcome="outcome_unknown", acted=False, status=0)
+    script.released()
+    script.ran("a", outcome="hung_up")
+    script.got("in_progress")
+    script.got("replayed", "a")
+    script.got("credential_changed", intent=STRANGER)
+    script.got("key_reused", intent=CHANGED)
+    script.ran("b", NEIGHBOUR)
+    script.swept("replayed", "a")
+    script.swept("outcome_unknown", intent=NEIGHBOUR)
+    script.add(Unknown(NEIGHBOUR.slot))
+    assert script.broken() == []
+
+
+@pytest.mark.parametrize("intent", [MINE, STRANGER, CHANGED])
+@pytest.mark.parametrize("outcome", ["executed", "timed_out", "outcome_unknown"])
+def test_a_second_effect(script, intent, outcome):
+    script.ran("a")
+    script.ran("b", intent, outcome)
+    script.swept("replayed", "a")
+    assert script.broken() == ["double_effect"]
+
+
+def test_a_release_does_not_excuse_two_effects_after_it(script):
+    script.released()
+    script.ran("a")
+    script.ran("b")
+    script.swept("replayed", "a")
+    assert script.broken() == ["double_effect"]
+
+
+def test_a_release_after_an_effect_is_blamed_on_the_operator(script):
+    script.ran("a", outcome="outcome_unknown")
+    script.released()
+    script.ran("b")
+    script.swept("replayed", "b")
+    assert script.broken() == ["wrong_release"]
+
+
+@pytest.mark.parametrize("released_before", [False, True])
+def test_a_resend_that_only_by_luck_had_one_effect(script, released_before):
+    if released_before:
+        script.released()
+    script.ran("", outcome="outcome_unknown", acted=False, status=0)
+    script.ran("a")
+    script.swept("replayed", "a")
+    assert script.broken() == ["sent_again"]
+
+
+def test_one_request_that_arrives_twice(script):
+    id = script.ran("declined", outcome="timed_out", acted=False, status=429)
+    script.add(Arrival(id, MINE, id + 0.6, True, 201, "a"))
+    script.swept("replayed", "a")
+    assert script.broken() == ["sent_again"]
+
+
+@pytest.mark.parametrize("outcome", ["store_unavailable", "upstream_unavailable", "overloaded", "in_progress"])
+def test_a_refusal_that_reached_the_backend(script, outcome):
+    script.ran("a", outcome=outcome)
+    script.swept("replayed", "a")
+    assert script.broken() == ["refused_but_sent"]
+
+
+def test_a_request_that_changed_on_the_way(script):
+    id = script.got("timed_out")
+    script.add(Arrival(id, CHANGED, id + 0.5, True, 201, "a"))
+    script.swept("replayed", "a", CHANGED)
+    assert script.broken() == ["altered_request"]
+
+
+@pytest.mark.parametrize(
+    ("outcome", "answer", "intent", "more", "rule"),
+    [
+        ("replayed", "mangled", MINE, {}, "altered_answer"),
+        ("replayed", "a", STRANGER, {}, "crossed_callers"),
+        ("replayed", "a", NEIGHBOUR, {}, "crossed_callers"),
+        ("executed", "a", NEIGHBOUR, {}, "crossed_callers"),
+        ("replayed", "a", CHANGED, {}, "wrong_answer"),
+        ("replayed", "a", OTHER_KEY, {}, "wrong_answer"),
+        ("executed", "a", MINE, {}, "wrong_answer"),
+        ("replayed", "declined", MINE, {}, "wrong_answer"),
+        ("replayed", "a", MINE, {"has_cookie": True}, "replayed_cookie"),
+        ("key_invalid", "", MINE, {}, "unexpected_refusal"),
+        ("key_reused", "", MINE, {}, "false_conflict"),
+        ("key_reused", "", STRANGER, {}, "false_conflict"),
+        ("credential_changed", "", MINE, {}, "false_conflict"),
+        ("credential_changed", "", NEIGHBOUR, {}, "false_conflict"),
+    ],
+)
+def test_a_wrong_reply(script, outcome, answer, intent, more, rule):
+    script.ran("declined", acted=False, status=429)
+    script.ran("a")
+    script.got(outcome, answer, intent, **more)
+    script.swept("replayed", "a")
+    if intent.slot != MINE.slot:
+        script.swept("outcome_unknown", intent=intent)
+        script.add(Unknown(intent.slot))
+    assert script.broken() == [rule]
+
+
+@pytest.mark.parametrize(
+    ("outcome", "listed", "rule"),
+    [
+        (None, False, "not_swept"),
+        ("outcome_unknown", False, "unlisted_unknown"),
+        ("replayed", True, "listed_but_settled"),
+        ("in_progress", False, "stuck_key"),
+        ("store_unavailable", False, "stuck_key"),
+        ("credential_changed", False, "stuck_key"),
+    ],
+)
+def test_a_wrong_ending(script, outcome, listed, rule):
+    script.ran("a")
+    script.got("timed_out", intent=STRANGER)
+    if outcome:
+        script.swept(outcome, "a")
+    if listed:
+        script.add(Unknown(MINE.slot))
+    assert script.broken() == [rule]
+
+
+def test_only_the_last_request_of_the_sweep_is_its_ending(script):
+    script.ran("a")
+    script.swept("in_progress")
+    script.swept("replayed", "a")
+    assert script.broken() == []
+
+
+def test_an_incident_fails_the_run(script):
+    script.add(Incident(1, "internal_error"))
+    assert script.broken() == ["incident"]
+
+
+@pytest.mark.parametrize(
+    ("refused", "requests", "faults", "shortfalls"), [(1, 2, 1, 0), (9, 2, 1, 1), (1, 3, 1, 1), (1, 2, 2, 1)]
+)
+def test_a_run_that_did_too_little_is_no_proof(script, refused, requests, faults, shortfalls):
+    script.ran("a")
+    script.add(Fault("reload", "gateway 0", 0, 1))
+    for _ in range(refused):
+        script.got("store_unavailable")
+    for _ in range(20):
+        script.swept("replayed", "a")
+    assert len(list(report.shortfalls(script.history(), requests, faults))) == shortfalls
+
+
+def test_the_digest_covers_all_that_a_replay_must_repeat():
+    headers = [(b"location", b"/1"), (b"content-type", b"text/plain")]
+    original = history.digest(201, [*headers, (b"date", b"Monday"), (b"set-cookie", b"a=1")], b"x")
+    assert history.digest(201, [*headers, (b"idempotent-replayed", b"true")], b"x") == original
+    for altered in [(200, headers, b"x"), (201, headers[1:], b"x"), (201, headers, b"x ")]:
+        assert history.digest(*altered) != original
