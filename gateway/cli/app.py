@@ -6,10 +6,10 @@ import typer
 
 from gateway import __version__
 from gateway.cli.check import check
+from gateway.cli.demo import demo
 from gateway.cli.doctor import doctor
 from gateway.cli.explain import TwoRequests, explain
 from gateway.cli.init import init
-from gateway.cli.demo import demo
 from gateway.cli.keys import keys
 from gateway.cli.serve import serve
 
