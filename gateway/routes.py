@@ -68,6 +68,8 @@ class Match(Generic[T]):
     parameters: dict[str, str]
     path: str
     """Escapes, dot segments and slashes normalised; letter case and `;parameters` kept."""
+    folded: str
+    """The path as it was compared: the same for every spelling that matches with these parameters."""
 
 
 def host_name(header: bytes) -> str:
@@ -75,9 +77,8 @@ def host_name(header: bytes) -> str:
     return host[: host.find("]") + 1] if host.startswith("[") else host.partition(":")[0].rstrip(".")
 
 
-def fold_path(path: str) -> str:
-    """A `Match.path` as routes compare it."""
-    return "/".join(filter(None, map(_fold, path.split("/"))))
+def _join(segments: Iterable[str]) -> str:
+    return "/" + "/".join([quote(segment, safe=";=,:@", errors="surrogateescape") for segment in segments])
 
 
 def _decode(text: str) -> str:
@@ -145,13 +146,11 @@ class Router(Generic[T]):
     def _match(self, method: str, host_header: bytes, path: str) -> Match[T] | None:
         host, unguarded, normal = host_name(host_header), None, ""
         for segments in _readings(path):
-            normal = normal or "/" + "/".join(
-                [quote(part, safe=";=,:@", errors="surrogateescape") for part in segments]
-            )
-            ends = _walk(self._trees[method], [_fold(segment) for segment in segments], 0)
+            normal, folded = normal or _join(segments), [_fold(segment) for segment in segments]
+            ends = _walk(self._trees[method], folded, 0)
             if found := [end for end in ends if end[1].host in ("", host)]:
                 order, pattern = min(found)
-                match = Match(self._routes[order], _parameters(pattern, segments), normal)
+                match = Match(self._routes[order], _parameters(pattern, segments), normal, _join(filter(None, folded)))
                 if self._is_guarded(match.route):
                     return match
                 unguarded = unguarded or match

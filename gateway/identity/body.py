@@ -163,8 +163,16 @@ def _narrow_form(rules: BodyRules, form: forms.Form) -> forms.Form:
 
 
 def _field_digests(document: Any) -> dict[str, bytes]:
-    leaves = islice(_leaves(document, (), 3), _MOST_FIELD_DIGESTS)
-    return {_path_text(location): sha256(exact_json.encode(value)).digest() for location, value in leaves}
+    digests: dict[str, bytes] = {}
+    for leaf in islice(_leaves(document, (), 3), _MOST_FIELD_DIGESTS):
+        shown = _path_text(leaf[0])
+        digests[shown] = sha256(digests.get(shown, b"") + exact_json.encode(leaf)).digest()
+    return digests
+
+
+def is_a_name(text: str) -> bool:
+    """Names are logged, and data can stand where a name should: a map by email, or JSON sent as a form."""
+    return bool(re.fullmatch(r"[A-Za-z_$@][A-Za-z0-9_.\[\]-]{0,39}", text)) and len(re.findall("[0-9]", text)) < 4
 
 
 def _leaves(value: Any, location: Location, depth: int) -> Iterator[tuple[Location, Any]]:
@@ -180,5 +188,10 @@ def _leaves(value: Any, location: Location, depth: int) -> Iterator[tuple[Locati
 
 
 def _path_text(location: Location) -> str:
-    steps = (f".{step}" if isinstance(step, str) and step.isidentifier() else f"[{step!r}]" for step in location)
-    return ("$" + "".join(steps))[:100]
+    return "$" + "".join(map(_step_text, location))
+
+
+def _step_text(step: str | int) -> str:
+    if isinstance(step, str) and not is_a_name(step):
+        return "[*]"
+    return f".{step}" if str(step).isidentifier() else f"[{step!r}]"

@@ -7,9 +7,9 @@ from hashlib import sha256
 
 from gateway.config.route import Fingerprint
 from gateway.identity import exact_json, forms
-from gateway.identity.body import Body
+from gateway.identity.body import Body, is_a_name
 from gateway.messages import Request
-from gateway.routes import fold_path, host_name
+from gateway.routes import host_name
 
 DIGEST_SIZE = 12
 """Every record holds three digests. Each is only ever compared with one other, so 96 bits are ample."""
@@ -47,21 +47,21 @@ class FingerprintRule:
             sorted({name.lower().encode() for name in rule.headers} | ({_HOST} if rule.host else set()))
         )
         self._query = rule.query
-        self._fold = rule.path == "folded"
 
     def digest(self, request: Request, path: str, body: Body) -> bytes:
-        line = f"{request.method} {fold_path(path) if self._fold else path}\r".encode()
+        line = f"{request.method} {path}\r".encode()
         if self._query and "?" in request.target and (query := request.query):
             line += exact_json.encode(forms.parse_query(query))
         return sha256(b"\r".join([line, _covered(request, self.covers), body.digest])).digest()[:DIGEST_SIZE]
 
     def field_digests(self, request: Request, path: str, body: Body, salt: bytes) -> dict[str, bytes]:
         """A short digest for each thing that counts, to tell later which of them differed."""
-        parts = {"method": request.method.encode(), "path": (fold_path(path) if self._fold else path).encode()}
+        parts = {"method": request.method.encode(), "path": path.encode()}
         for name in self.covers:
             parts[f"header {name.decode()}" if name else "host"] = _covered(request, [name])
-        for field, value in sorted(forms.parse_query(request.query if self._query else "").items())[:50]:
-            parts[f"query {field[:100]}"] = exact_json.encode(value)
+        for field in sorted(forms.parse_query(request.query if self._query else "").items())[:50]:
+            shown = f"query {field[0] if is_a_name(field[0]) else '*'}"
+            parts[shown] = parts.get(shown, b"") + exact_json.encode(field)
         parts |= body.field_digests or {}
         parts["body"] = body.digest
         return {name: sha256(salt + value).digest()[:4] for name, value in parts.items()}

@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import Awaitable, Callable, Sequence
 from hashlib import sha256
+from typing import Any
 
 import msgspec
 
@@ -15,6 +16,8 @@ from gateway.identity.keys import KeyRule
 from gateway.identity.offload import Offload
 from gateway.identity.signatures import SignatureRule
 from gateway.messages import Request
+from gateway.problems import Problem
+from gateway.routes import Match
 
 PARSED_INLINE = 128 * 1024  # a few milliseconds of the event loop
 _HASHED_INLINE = 1024 * 1024
@@ -58,6 +61,7 @@ class Identifier:
         self._fingerprint = FingerprintRule(route.fingerprint)
         self._signature = SignatureRule(route) if route.signature else None
         self._verifies = bool(route.secret)
+        self._folds_path = route.fingerprint.path == "folded"
         self._offload = offload
         self._max_request = route.max_request
         self._namespace = config.namespace
@@ -89,14 +93,14 @@ class Identifier:
             limits.form_fields,
         )
 
-    async def identify(self, request: Request, path: str, read: Read) -> Identity:
+    async def identify(self, request: Request, match: Match[Any], read: Read) -> Identity:
         """Raises Problem. `read` gives the body, up to a size; it is called only once the headers have passed."""
-        identity = await self.begin(request, path, read)
+        identity = await self.begin(request, match, read)
         if not identity.fingerprint:
             await self.finish(identity)
         return identity
 
-    async def begin(self, request: Request, path: str, read: Read) -> Identity:
+    async def begin(self, request: Request, match: Match[Any], read: Read) -> Identity:
         """Leaves the body unparsed if the key allows it. That is enough to recognise a byte-identical retry."""
         if self._signature:
             self._signature.header(request)
@@ -110,6 +114,7 @@ class Identifier:
         covers = self._fingerprint.covers
         name = caller.decode("utf-8", "replace")[:255] if self._readable else ""
         exact = exact_digest(request, digest, covers)
+        path = match.folded if self._folds_path else match.path
         identity = Identity(b"", key, name, b"", self._verified, b"", exact, covers, request, path, digest)
         if not key:
             body = await self.finish(identity)
@@ -122,15 +127,23 @@ class Identifier:
         identity.credential = sha256(id + self.credential.material(request)).digest()[:DIGEST_SIZE]
         return identity
 
-    async def finish(self, identity: Identity) -> Body:
+    async def finish(self, identity: Identity, rules: BodyRules | None = None) -> Body:
         """Adds what comes from parsing the body. Raises Problem."""
-        request, rules = identity.request, self.body_rules
+        request, rules = identity.request, rules or self.body_rules
         fields = request.fields
         content_type, encoding = fields.get(b"content-type", b""), fields.get(b"content-encoding", b"")
+        if self._verifies:
+            encoding = b""  # it is not signed, so it must not change the record
         try:
-            body = read_body(rules, content_type, encoding, request.body, PARSED_INLINE, identity.body_digest)
-        except TooMuchWork:
-            body = await self._offload.read_body(rules, content_type, encoding, request.body)
+            try:
+                body = read_body(rules, content_type, encoding, request.body, PARSED_INLINE, identity.body_digest)
+            except TooMuchWork:
+                body = await self._offload.read_body(rules, content_type, encoding, request.body)
+        except Problem as problem:
+            if not self._verifies or problem.code != "request_too_large" or rules is not self.body_rules:
+                raise
+            # The real sender signed it, and to refuse it would lose the event.
+            return await self.finish(identity, rules._replace(parse="bytes", json_depth=10**9, number_length=10**9))
         identity.fingerprint, identity.notes = self._fingerprint.digest(request, identity.path, body), body.notes
         if rules.digest_each_field:
             identity.field_digests = self._fingerprint.field_digests(
