@@ -36,22 +36,18 @@ def doctor(
     config = settings(file, upstream=upstream, store=store, namespace=namespace)
     with failing_on(ConfigError):
         tls_context(config)
-    levels: Counter[str] = Counter()
-    for title, examine in (
-        (f"Store {config.store.location}, namespace {config.namespace}", lambda: asyncio.run(probe_store(config))),
-        ("Backends", lambda: asyncio.run(probe_backends(config))),
-        ("Settings", lambda: risks(config)),
-    ):
-        findings = examine()
-        levels.update(finding.level for finding in findings)
-        _print(title, findings)
+    store_title = f"Store {config.store.location}, namespace {config.namespace}"
+    levels = _print(store_title, asyncio.run(probe_store(config)))
+    levels += _print("Backends", asyncio.run(probe_backends(config)))
+    levels += _print("Settings", risks(config))
     counts = [f"{levels[level]} {level}{'s' * (levels[level] > 1)}" for level in ("error", "warning") if levels[level]]
     typer.echo(f"{' and '.join(counts) or 'No problems found'}.")
     if levels["error"] or (strict and levels["warning"]):
         raise typer.Exit(1)
 
 
-def _print(title: str, findings: "list[Finding]") -> None:
+def _print(title: str, findings: "list[Finding]") -> Counter[str]:
+    """Returns how many there are of each level."""
     from rich.console import Console
     from rich.padding import Padding
     from rich.table import Table
@@ -68,4 +64,6 @@ def _print(title: str, findings: "list[Finding]") -> None:
         table.add_row(Text(*_MARKS[finding.level]), Text(finding.topic), text)
     console = Console(highlight=False)
     console.print(Text(title, "bold"), soft_wrap=True)
-    console.print(Padding(table, (0, 0, 1, 2), expand=False))
+    console.print(Padding(table, (0, 0, 0, 2), expand=False))
+    console.print()
+    return Counter(finding.level for finding in findings)

@@ -31,7 +31,7 @@ async def probe_store(config: Config) -> list[Finding]:
             findings.append(finding)
     except StoreError as error:
         fix = "Check the file, its folder and the disk." if path else "Check `store`, and that Redis is up."
-        text, _, own_fix = str(error).partition(". Check ")
+        text, _, own_fix = str(error).partition(". Check ")  # some errors end with their own advice
         findings.append(Finding("error", "connection", text, f"Check {own_fix}" if own_fix else fix))
     finally:
         await store.close()

@@ -1,0 +1,26 @@
+# Both gateways read this file, and reload it when it changes.
+upstream: http://backend:3000
+store: redis://redis:6379
+namespace: sample
+
+routes:
+  # The gateway can ask the backend about a refund, so a lost answer settles by itself.
+  - match: POST /refunds
+    name: refunds
+    timeout: 5s
+    late: 0s
+    note: [$.amount]
+    reconcile: {ask: "GET /refunds?record={record}", found: "$.data[*]", same: {$.record: "{record}"}}
+
+  # Here a lost answer waits for a person.
+  - match: POST /payments
+    name: payments
+    timeout: 5s
+    late: 0s
+    note: [$.amount]
+
+  # A key is optional while clients are being moved over.
+  - {match: POST /orders, name: orders, required: false}
+
+  # Not enforced yet: this only reports what would happen.
+  - {match: POST /invoices, name: invoices, mode: shadow}

@@ -1,0 +1,107 @@
+apiVersion: apps/v1
+kind: Deployment
+metadata:
+  name: app
+spec:
+  replicas: 2
+  selector:
+    matchLabels: {app.kubernetes.io/name: app}
+  strategy:
+    rollingUpdate: {maxUnavailable: 0}
+  template:
+    metadata:
+      labels: {app.kubernetes.io/name: app}
+    spec:
+      # The app's preStop hook (at most 50s), then its own shutdown, then the gateway's.
+      terminationGracePeriodSeconds: 90
+      # A Service named idemgw-admin would otherwise set variables that look like settings.
+      enableServiceLinks: false
+      securityContext:
+        fsGroup: 65532
+        seccompProfile: {type: RuntimeDefault}
+
+      initContainers:
+        - name: idemgw
+          image: idemgw
+          restartPolicy: Always # makes it a sidecar: started before the app, stopped after it
+          env:
+            - {name: IDEMGW_CONFIG, value: /etc/idemgw/idemgw.yaml}
+            - {name: IDEMGW_STORE_FILE, value: /run/idemgw/secrets/store}
+            - {name: IDEMGW_ADMIN_TOKEN_FILE, value: /run/idemgw/secrets/admin-token}
+            - {name: IDEMGW_DRAIN_DIR, value: /run/idemgw/drain}
+          ports:
+            - {name: http, containerPort: 8080}
+            - {name: admin, containerPort: 8081}
+          # The app starts only once this passes, so it must not depend on the app. None of the three does.
+          startupProbe:
+            httpGet: {path: /healthz, port: 8081}
+            periodSeconds: 1
+            failureThreshold: 60
+          readinessProbe:
+            httpGet: {path: /readyz, port: 8081}
+            periodSeconds: 2
+            timeoutSeconds: 2
+          # Patient, because a kill turns every running request into an unknown outcome.
+          livenessProbe:
+            httpGet: {path: /healthz, port: 8081}
+            timeoutSeconds: 5
+            failureThreshold: 6
+          resources:
+            requests: {cpu: 100m, memory: 128Mi}
+            limits: {memory: 768Mi} # `limits.buffered` is 256MiB; no CPU limit, as throttling adds latency
+          securityContext:
+            runAsNonRoot: true
+            readOnlyRootFilesystem: true
+            allowPrivilegeEscalation: false
+            capabilities: {drop: [ALL]}
+          volumeMounts:
+            - {name: idemgw-config, mountPath: /etc/idemgw, readOnly: true}
+            - {name: idemgw-secrets, mountPath: /run/idemgw/secrets, readOnly: true}
+            - {name: idemgw-drain, mountPath: /run/idemgw/drain}
+            - {name: idemgw-tmp, mountPath: /tmp}
+
+      containers:
+        - name: app
+          image: app
+          # However your app is told: it listens on loopback, so the gateway is the only way in.
+          env:
+            - {name: HOST, value: 127.0.0.1}
+            - {name: PORT, value: "3000"}
+          # The kubelet cannot reach loopback, so it asks through the gateway.
+          readinessProbe:
+            httpGet: {path: /health, port: 8080}
+            periodSeconds: 5
+          lifecycle:
+            # The app gets SIGTERM before the sidecar does. This holds it back until the gateway has no call
+            # running. The first sleep lets the pod leave the Service before new keys are refused.
+            preStop:
+              exec:
+                command:
+                  - sh
+                  - -c
+                  - |
+                    sleep 5
+                    touch /run/idemgw/drain/drain
+                    left=45
+                    while [ $left -gt 0 ] && ls /run/idemgw/drain/busy.* >/dev/null 2>&1; do
+                      sleep 1
+                      left=$((left - 1))
+                    done
+            # preStop also runs when only this container restarts, and the gateway must then take keys again.
+            postStart:
+              exec:
+                command: [sh, -c, rm -f /run/idemgw/drain/drain]
+          resources:
+            requests: {cpu: 100m, memory: 128Mi}
+          volumeMounts:
+            - {name: idemgw-drain, mountPath: /run/idemgw/drain}
+
+      volumes:
+        - name: idemgw-config
+          configMap: {name: idemgw}
+        - name: idemgw-secrets
+          secret: {secretName: idemgw, defaultMode: 0440}
+        - name: idemgw-drain
+          emptyDir: {medium: Memory, sizeLimit: 1Mi}
+        - name: idemgw-tmp
+          emptyDir: {medium: Memory, sizeLimit: 16Mi}

@@ -1,0 +1,20 @@
+# An app with the gateway as its native sidecar (Kubernetes 1.29 or later). See docs/deploying.md.
+# The Secret `idemgw` is yours to create, with the keys `store` and `admin-token`.
+apiVersion: kustomize.config.k8s.io/v1beta1
+kind: Kustomization
+
+resources:
+  - deployment.yaml
+  - service.yaml
+  - network-policy.yaml
+  - disruption-budget.yaml
+  - pod-monitor.yaml # needs the Prometheus Operator
+
+# The name gets a hash, so a change is a rollout, and a bad file stops at the first pod.
+configMapGenerator:
+  - name: idemgw
+    files: [idemgw.yaml]
+
+images:
+  - {name: app, newName: registry.example.com/app, newTag: "1.0"}
+  - {name: idemgw, newName: registry.example.com/idemgw, newTag: 0.1.0}

@@ -1,0 +1,147 @@
+# Assumes one scrape job for each guarded service, with "idemgw" in its name.
+# `page` needs a person now, `ticket` in working hours. Put your repository's address before each runbook_url.
+groups:
+  - name: idemgw-records
+    rules:
+      # Every gateway reports the whole namespace, hence max. The wait lets late answers and the reconciler act first.
+      - alert: IdemgwUnknownOutcomes
+        expr: max by (job) (idemgw_unknown_oldest_age_seconds) > 600
+        labels: {severity: page}
+        annotations:
+          summary: "{{ $labels.job }}: an outcome has been unknown for {{ $value | humanizeDuration }}, and its retries are refused"
+          runbook_url: docs/runbook.md#unknown-outcomes
+
+      - alert: IdemgwAnswerAfterRelease
+        expr: sum by (job) (increase(idemgw_answers_after_release_total[30m])) > 0
+        labels: {severity: page}
+        annotations:
+          summary: "{{ $labels.job }}: the backend answered a request that had been written off, so it may have run twice"
+          runbook_url: docs/runbook.md#an-answer-came-after-a-release
+
+      - alert: IdemgwOutcomesNotWritten
+        expr: sum by (job) (idemgw_pending_outcome_writes) > 0
+        for: 1m
+        labels: {severity: page}
+        annotations:
+          summary: "{{ $labels.job }}: {{ $value }} outcomes are held only in memory; do not restart the gateways"
+          runbook_url: docs/runbook.md#outcomes-are-not-being-written
+
+      # Questions grow rarer as a record ages, so the window is long. It ends once nothing is unknown.
+      - alert: IdemgwReconciliationFailing
+        expr: |
+          sum by (job, route) (increase(idemgw_reconciliations_total{result=~"error|ambiguous|skipped"}[1h])) > 0
+          and on (job) max by (job) (idemgw_unknown_records) > 0
+        for: 5m
+        labels: {severity: ticket}
+        annotations:
+          summary: "{{ $labels.job }}: the reconciler gets no usable answer on {{ $labels.route }}"
+          runbook_url: docs/runbook.md#reconciliation-is-failing
+
+  - name: idemgw-store
+    rules:
+      - alert: IdemgwStoreDown
+        expr: min by (job) (idemgw_store_up) == 0
+        for: 1m
+        labels: {severity: page}
+        annotations:
+          summary: "{{ $labels.job }}: a gateway cannot reach the store"
+          runbook_url: docs/runbook.md#the-store-is-down
+
+      - alert: IdemgwStoreRefusesNewKeys
+        expr: min by (job) (idemgw_store_accepting_claims and idemgw_store_up == 1) == 0
+        for: 1m
+        labels: {severity: page}
+        annotations:
+          summary: "{{ $labels.job }}: the store answers but takes no new keys; `idemgw doctor` says why"
+          runbook_url: docs/runbook.md#the-store-refuses-new-keys
+
+      - alert: IdemgwStoreNearlyFull
+        expr: max by (job) (idemgw_store_warning{topic="memory"}) == 1
+        for: 5m
+        labels: {severity: ticket}
+        annotations:
+          summary: "{{ $labels.job }}: Redis is over 90% full, and refuses new keys at 100%"
+          runbook_url: docs/runbook.md#the-store-refuses-new-keys
+
+      # A store that fails now and then passes its checks between the failures.
+      - alert: IdemgwStoreErrors
+        expr: |
+          sum by (job) (rate(idemgw_store_errors_total[2m])) > 0
+          and on (job) min by (job) (idemgw_store_accepting_claims) == 1
+        for: 10m
+        labels: {severity: ticket}
+        annotations:
+          summary: "{{ $labels.job }}: store calls keep failing although the store is up"
+          runbook_url: docs/runbook.md#the-store-is-down
+
+      - alert: IdemgwStoreLostRecords
+        expr: sum by (job) (increase(idemgw_store_data_losses_total[30m])) > 0
+        labels: {severity: page}
+        annotations:
+          summary: "{{ $labels.job }}: the store lost records, so retries of those requests can run again"
+          runbook_url: docs/runbook.md#the-store-lost-records
+
+  - name: idemgw-traffic
+    rules:
+      - alert: IdemgwBackendUnreachable
+        expr: sum by (job) (rate(idemgw_requests_total{decision="upstream_unavailable"}[2m])) > 0
+        for: 3m
+        labels: {severity: page}
+        annotations:
+          summary: "{{ $labels.job }}: the gateway cannot connect to the backend"
+          runbook_url: docs/runbook.md#the-backend-is-unreachable
+
+      # A draining gateway answers `overloaded` too, but not for this long.
+      - alert: IdemgwOverloaded
+        expr: sum by (job, instance) (rate(idemgw_requests_total{decision="overloaded"}[2m])) > 0
+        for: 5m
+        labels: {severity: page}
+        annotations:
+          summary: "{{ $labels.job }}: {{ $labels.instance }} is turning requests away at one of its limits"
+          runbook_url: docs/runbook.md#the-gateway-is-overloaded
+
+      - alert: IdemgwKeysMisused
+        expr: |
+          sum by (job, route) (increase(idemgw_requests_total{decision=~"key_.*|credential_changed"}[15m]))
+            > (0.05 * sum by (job, route) (increase(idemgw_requests_total[15m]))) > 10
+        for: 15m
+        labels: {severity: ticket}
+        annotations:
+          summary: "{{ $labels.job }}: over 5% of the requests to {{ $labels.route }} are refused for their key"
+          runbook_url: docs/runbook.md#clients-misuse-keys
+
+  - name: idemgw-gateway
+    rules:
+      - alert: IdemgwReloadRefused
+        expr: min by (job) (idemgw_config_last_reload_successful) == 0
+        for: 5m
+        labels: {severity: ticket}
+        annotations:
+          summary: "{{ $labels.job }}: a changed configuration was refused, and the old one is still running"
+          runbook_url: docs/runbook.md#a-reload-was-refused
+
+      - alert: IdemgwDown
+        expr: up{job=~".*idemgw.*"} == 0
+        for: 2m
+        labels: {severity: page}
+        annotations:
+          summary: "{{ $labels.job }}: {{ $labels.instance }} does not answer scrapes"
+          runbook_url: docs/runbook.md#the-gateway-is-down
+
+      # Service discovery drops a pod that is gone, and then there is no `up` to be 0.
+      - alert: IdemgwMissing
+        expr: |
+          (group by (job) (last_over_time(up{job=~".*idemgw.*"}[6h])) unless group by (job) (up))
+          or absent(last_over_time(up{job=~".*idemgw.*"}[6h]))
+        for: 5m
+        labels: {severity: page}
+        annotations:
+          summary: '{{ or $labels.job "idemgw" }}: Prometheus finds no gateway to scrape'
+          runbook_url: docs/runbook.md#the-gateway-is-down
+
+      - alert: IdemgwWorkersDying
+        expr: sum by (job, instance) (increase(idemgw_worker_restarts_total[15m])) > 0
+        labels: {severity: ticket}
+        annotations:
+          summary: "{{ $labels.job }}: a worker of {{ $labels.instance }} died, and its running requests became unknown"
+          runbook_url: docs/runbook.md#the-gateway-is-down
