@@ -132,6 +132,15 @@ class Life(RuleBasedStateMachine):
             self.write(after, event)
             attempt.is_written_off = event in (Event.DECLINED, Event.NOT_SENT)
 
+    @rule(step=st.sampled_from(STEPS[:4]))
+    def answer_is_lost_and_the_client_retries(self, step):
+        """The order that matters most, and that chance seldom finds."""
+        self.request(b"ours", b"25")
+        if self.unanswered:
+            self.holder_reports(-1, Event.LOST)
+        self.time_passes(step)
+        self.request(b"ours", b"25")
+
     @precondition(lambda self: self.data)
     @rule(action=st.sampled_from([201, 422, "release", "redact"]), force=st.booleans())
     def operator_acts(self, action, force):

@@ -25,6 +25,9 @@ def route_faults(route: Route, settings: Settings | None) -> Iterator[Fault]:
         )
     if route.signature == "standard":
         for secret in route.secret:
+            if secret.get_secret_value().startswith(("whpk_", "whsk_")):
+                yield ("secret",), "only shared secrets (`whsec_`) are verified; remove it, and verify in the receiver"
+                continue
             try:
                 standard_secret(secret.get_secret_value())
             except ValueError:
