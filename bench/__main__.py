@@ -6,6 +6,7 @@ wrk redis-server nginx-light libnginx-mod-http-lua lua-nginx-redis lua-cjson
 
 import argparse
 import json
+import os
 import signal
 import sys
 from pathlib import Path
@@ -14,7 +15,7 @@ from types import ModuleType
 from bench import compare, features, layers, memory, scale
 from bench.load import LOADS
 from bench.process import BenchError
-from bench.report import machine
+from bench.report import machine, progress
 from bench.rig import Rig
 
 
@@ -83,6 +84,8 @@ def parse(arguments: list[str]) -> argparse.Namespace:
 
 def main() -> None:
     options = parse(sys.argv[1:])
+    if (load := os.getloadavg()[0]) > 1:
+        progress(f"The load average is {load:.1f}: if other work is running, the figures will be rough.")
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the servers are stopped too
     try:
         with Rig() as rig:

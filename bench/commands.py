@@ -1,14 +1,36 @@
 """What it costs to start the gateway, and to run each command."""
 
+import resource
+import shlex
+import subprocess
 import time
 from collections.abc import Iterator, Sequence
+from pathlib import Path
 from statistics import median
+from typing import Any
+
+import uvloop
 
 from bench.cases import MANY_ROUTES
+from bench.client import hammer, post
 from bench.meter import Cost, Meter
-from bench.process import Server
+from bench.process import CONTENDER_CORE, BenchError, Server, environment, free_port, pinned
+from bench.rig import IDEMGW
 
 RUNS = 3
+# Each run has unknown records of its own to change.
+COMMANDS = {
+    "--version": "",
+    "init": "starter-{run}.yaml",
+    "check": "-c idemgw.yaml",
+    "doctor": "-c idemgw.yaml",
+    "explain": "-c idemgw.yaml /lost -H 'Idempotency-Key: k' -d amount=25",
+    "keys list": "-c idemgw.yaml",
+    "keys show": "-c idemgw.yaml --key done-{run}",
+    "keys resolve": "-c idemgw.yaml --key done-{run} --status 204 --reason timing --force",
+    "keys release": "-c idemgw.yaml --key undone-{run} --reason timing --force",
+    "keys redact": "-c idemgw.yaml --key done-{run}",
+}
 
 
 def _median(costs: Sequence[Cost]) -> Cost:
@@ -21,7 +43,7 @@ def _until_now(case: str, server: Server) -> Cost:
 
 
 def start_up(meter: Meter) -> Iterator[Cost]:
-    variants = {
+    variants: dict[str, dict[str, Any]] = {
         "Redis": {},
         "SQLite": {"store": "sqlite:///idemgw.db"},
         "Redis, 1,000 routes": {"routes": MANY_ROUTES},
@@ -30,5 +52,23 @@ def start_up(meter: Meter) -> Iterator[Cost]:
         yield _median([_until_now(f"Start until ready, {name}", meter.rig.gateway(**settings)) for _ in range(RUNS)])
 
 
+def _run(name: str, arguments: str, home: Path) -> Cost:
+    def children_cpu() -> float:
+        usage = resource.getrusage(resource.RUSAGE_CHILDREN)
+        return usage.ru_utime + usage.ru_stime
+
+    command = pinned([*IDEMGW, *shlex.split(f"{name} {arguments}")], [CONTENDER_CORE])
+    cpu, start = children_cpu(), time.perf_counter()
+    done = subprocess.run(command, cwd=home, env=environment(), stdin=subprocess.DEVNULL, capture_output=True)
+    if done.returncode:
+        raise BenchError(f"idemgw {name} failed: {(done.stdout + done.stderr).decode()}")
+    return Cost(f"idemgw {name}", (children_cpu() - cpu) * 1e6, (time.perf_counter() - start) * 1e3)
+
+
 def each_command(meter: Meter) -> Iterator[Cost]:
-    yield from ()
+    with meter.rig.gateway(routes=["POST /lost"]) as gateway:
+        lost = (post(f"{kind}-{run}", "/lost") for kind in ("done", "undone") for run in range(RUNS))
+        uvloop.run(hammer(gateway.port, lost, status=502))
+    for name, arguments in COMMANDS.items():
+        yield _median([_run(name, arguments.format(run=run), gateway.home) for run in range(RUNS)])
+    yield _run("demo --once", f"--listen 127.0.0.1:{free_port()} --admin-listen 127.0.0.1:{free_port()}", gateway.home)

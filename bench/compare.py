@@ -87,11 +87,17 @@ def show_latency(latency: dict[str, Any]) -> None:
     medians = latency["median_us"]
     added = {name: value - medians[DIRECT] for name, value in medians.items()}
     rows = [
-        [name, f"{medians[name]:.0f}", f"{us:.0f}", f"{us / added['idemkit']:.2f}" if "idemkit" in added else ""]
+        [
+            chart.LABELS.get(name, name),
+            f"{medians[name]:.0f}",
+            f"{us:.0f}",
+            f"{us / added['idemkit']:.2f}" if "idemkit" in added else "",
+        ]
         for name, us in added.items()
     ]
     show("First requests on one connection", ["", "Median, µs", "Added, µs", "Share of idemkit's"], rows)
-    show_latencies(f"First requests at {latency['rate']} a second, open loop", latency["at_rate"])
+    at_rate = {chart.LABELS.get(name, name): figures for name, figures in latency["at_rate"].items()}
+    show_latencies(f"First requests at {latency['rate']} a second, open loop", at_rate)
 
 
 def run(rig: Rig, options: Namespace) -> dict[str, Any]:

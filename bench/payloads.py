@@ -31,7 +31,8 @@ def _item(chance: random.Random) -> dict[str, Any]:
 
 def _pieces(size: int, piece: Callable[[int, dict[str, Any]], str]) -> list[str]:
     """As many written items as fit in `size` bytes, separators included."""
-    chance, pieces = random.Random(size), []
+    chance = random.Random(size)
+    pieces: list[str] = []
     while (size := size - len((text := piece(len(pieces), _item(chance))).encode()) - 1) > 0:
         pieces.append(text)
     return pieces

@@ -33,6 +33,11 @@ def pinned(command: Sequence[str], cores: Iterable[int]) -> list[str]:
     return ["taskset", "-c", ",".join(map(str, cores)), *command]
 
 
+def environment() -> dict[str, str]:
+    """Without a developer's own IDEMGW_* settings, which would win over the benchmark's file."""
+    return {name: value for name, value in os.environ.items() if not name.startswith("IDEMGW_")}
+
+
 class Server:
     """A program that listens on a loopback port, with all its children. Its output goes to files in `home`."""
 
@@ -40,12 +45,10 @@ class Server:
         self, command: Sequence[str], port: int, home: Path, cores: Iterable[int], env: Mapping[str, str] | None = None
     ) -> None:
         self.port, self.home = port, home
-        # A developer's own IDEMGW_* settings would win over the benchmark's file.
-        inherited = {name: value for name, value in os.environ.items() if not name.startswith("IDEMGW_")}
         self.started = time.perf_counter()
         with (home / "stdout").open("ab") as out, (home / "stderr").open("ab") as err:
             self._child = subprocess.Popen(
-                pinned(command, cores), stdout=out, stderr=err, cwd=home, env=inherited | dict(env or {})
+                pinned(command, cores), stdout=out, stderr=err, cwd=home, env=environment() | dict(env or {})
             )
 
     def __enter__(self) -> Self:

@@ -72,7 +72,8 @@ def _measure(rig: Rig, store: str, options: Namespace) -> dict[str, Any]:
 
 def run(rig: Rig, options: Namespace) -> dict[str, Any]:
     urls = {"redis": rig.store_url, "sqlite": f"sqlite:///{rig.home('sqlite') / 'idemgw.db'}"}
-    results, rows = {}, {}
+    results: dict[str, Any] = {}
+    rows: dict[str, dict[str, float]] = {}
     for store in dict.fromkeys(options.stores):
         progress(f"Filling {STORES[store]}")
         results[store] = figures = _measure(rig, urls[store], options)
