@@ -169,6 +169,8 @@ def _check_text(name: str, text: str, longest: int) -> None:
         invalid(f"`{name}` is over {longest} characters")
     if re.search("[\ud800-\udfff]", text):
         invalid(f"`{name}` is not valid UTF-8")
+    if re.search(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]", text):  # logs are read in terminals
+        invalid(f"`{name}` has a control character")
 
 
 def _check_json(body: bytes) -> None:

@@ -181,7 +181,7 @@ class Operations:
         assert record.answer
         return await asyncio.to_thread(answer_view, record.answer, self._config.limits.decompressed)
 
-    async def release_all(self, bulk: BulkRelease) -> BulkResult:
+    async def release_all(self, bulk: BulkRelease, after_step: Callable[[], None] = lambda: None) -> BulkResult:
         """Each record is released only as it was previewed. Once the store fails, the rest are not tried."""
         result = BulkResult([], [])
 
@@ -195,6 +195,7 @@ class Operations:
 
         for start in range(0, len(bulk.records), _AT_ONCE):
             await asyncio.gather(*map(release, bulk.records[start : start + _AT_ONCE]))
+            after_step()
             if any(skipped.code == "store_unavailable" for skipped in result.skipped[-_AT_ONCE:]):
                 rest = bulk.records[start + _AT_ONCE :]
                 result.skipped += [Skipped(seen.id, "store_unavailable", "not tried") for seen in rest]

@@ -22,7 +22,9 @@ class Admin:
         )
         Api(status, self._registry).mount(app)
         Console(status).mount(app)
-        self._runner = web.AppRunner(app, access_log=None, shutdown_timeout=1, keepalive_timeout=75)
+        self._runner = web.AppRunner(
+            app, access_log=None, shutdown_timeout=1, keepalive_timeout=75, auto_decompress=False
+        )
 
     async def start(self, listening: socket.socket) -> None:
         await self._runner.setup()

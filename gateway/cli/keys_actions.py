@@ -194,7 +194,8 @@ async def _preview(operations: Operations, filters: dict[str, Any], states: list
 
 async def _release(operations: Operations, bulk: BulkRelease, chosen: list[RecordView]) -> BulkResult:
     bulk.records = [Previewed(id=seen.id, attempt=seen.attempt, state=seen.state) for seen in chosen]  # type: ignore[arg-type]
-    return await operations.release_all(bulk)
+    # The log drops what a slow reader leaves waiting, and these are audit lines.
+    return await operations.release_all(bulk, after_step=lambda: log.finish(_LOG_SECONDS))
 
 
 def _confirms(chosen: list[RecordView]) -> bool:
