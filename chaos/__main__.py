@@ -26,7 +26,7 @@ def _parse() -> argparse.Namespace:
     add("--requests", type=int, default=1_000_000, help="at least so many, over all topologies; default: %(default)s")
     add("--faults", type=int, default=500, help="likewise; default: %(default)s")
     add("--only", nargs="+", choices=faults.KINDS, default=(), metavar="FAULT", help="of: %(choices)s")
-    add("--clients", type=int, default=48, help="default: %(default)s")
+    add("--clients", type=int, default=160, help="default: %(default)s")
     add("--minutes", type=float, default=20, help="when to give up on a topology; default: %(default)s")
     add("--mutant", choices=MUTANTS, help="take this safeguard out of the gateways")
     add("--replicas", type=int, choices=(1, 2), default=1, help="of each primary under Sentinel and Cluster")
@@ -61,7 +61,11 @@ def _run(topology: str, options: argparse.Namespace, directory: Path, interrupte
     shares = {name: math.ceil(getattr(options, name) / len(options.topology)) for name in ("requests", "faults")}
     plan = Plan(**{name: getattr(options, name) for name in Plan._fields} | shares | {"topology": topology})
     print(f"{topology}: seed {plan.seed}, files in {directory}", flush=True)
-    uvloop.run(Campaign(plan, directory, interrupted, lambda text: print(f"{topology}: {text}", flush=True)).run())
+    try:
+        uvloop.run(Campaign(plan, directory, interrupted, lambda text: print(f"{topology}: {text}", flush=True)).run())
+    except AssertionError as error:
+        print(f"PROVES TOO LITTLE: a server did not come up; see the logs in {directory}: {error}", flush=True)
+        return 2
     if interrupted.is_set():
         print("interrupted")
         sys.exit(130)

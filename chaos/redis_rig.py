@@ -31,8 +31,9 @@ class RedisRig:
             "sentinel": (Sentinels, {"sentinels": 3, "down_after": _DOWN_AFTER}),
             "cluster": (Cluster, {"down_after": _DOWN_AFTER}),
         }[topology]
-        durable = ["--appendonly", "yes", "--appendfsync", appendfsync]
-        self.servers = kind(directory, *durable, replicas=self._replicas, relayed=True, **options)
+        # The barrier keeps each replica of a Cluster with its own shard.
+        arguments = ["--appendonly", "yes", "--appendfsync", appendfsync, "--cluster-migration-barrier", 99]
+        self.servers = kind(directory, *arguments, replicas=self._replicas, relayed=True, **options)
 
     def __enter__(self) -> "RedisRig":
         with contextlib.ExitStack() as stack:
