@@ -3,6 +3,7 @@
 import signal
 import time
 import uuid
+from concurrent.futures import Future
 from itertools import pairwise
 
 import pytest
@@ -11,10 +12,12 @@ from gateway.records import State, states
 from tests.support import Gate, answer, created, eventually, in_background, stall
 from tests.support.lookups import NOTHING, RULE, RULE_WITH_ABSENT, Forgetful, after_ask, listing, lose, replay
 from tests.support.records import stored, with_ledger
+from tests.support.timing import PATIENCE
 
 ROUTES = [
     {"match": "POST /refunds", "name": "refunds", "reconcile": {**RULE, "status": 201}},
     {"match": "POST /brief", "name": "brief", "timeout": "2s", "late": "2s", "reconcile": RULE_WITH_ABSENT},
+    {"match": "POST /briefer", "timeout": "2s", "late": "0s", "reconcile": RULE_WITH_ABSENT},
     {"match": "POST /long", "reconcile": RULE_WITH_ABSENT},
     "POST /plain",
 ]
@@ -78,20 +81,21 @@ def test_absent_while_the_attempt_may_be_running_holds_the_key(gateway, backend,
 
 
 def test_absent_does_not_count_if_only_its_answer_came_after_the_attempt(gateway, backend, key):
-    def slow_and_stale(call):
-        backend.says(key, listing({"key": key}))  # the effect lands while this answer is on its way
-        time.sleep(max(0, over_at + 0.2 - time.time()))
-        NOTHING(call)
+    def lookup(call):
+        """The effect lands at the last moment, while an earlier answer is still on its way."""
+        time_left = over_at.result(PATIENCE) - call.at
+        if time_left <= 0:
+            return listing({"key": key})(call)
+        time.sleep(max(0, over_at.result() + 0.1 - time.time()))
+        return NOTHING(call)
 
-    def change_of_mind(call):
-        (slow_and_stale if time.time() > over_at - 2.5 else NOTHING)(call)
-
-    over_at = time.time() + 4
-    backend.says(key, lambda call: change_of_mind(call) if time.time() < over_at else listing({"key": key})(call))
-    id = lose(gateway, "/brief", key)
+    over_at = Future()
+    backend.says(key, lookup)
+    id = lose(gateway, "/briefer", key)
+    over_at.set_result(stored(gateway, id).may_run_until / 1000)
 
     assert eventually(lambda: (record := stored(gateway, id)).state is not State.UNKNOWN and record).status == 200
-    assert replay(gateway, "/brief", key).replayed
+    assert replay(gateway, "/briefer", key).replayed
     assert backend.effects(key) == 1
 
 
