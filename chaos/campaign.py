@@ -107,9 +107,15 @@ class Campaign:
         is_met = stage.traffic.sent >= self._plan.requests and self._faults >= self._plan.faults
         return is_met or self._is_ending or self._interrupted.is_set() or time.monotonic() > self._give_up_at
 
+    def _is_ahead_of_traffic(self, stage: Stage) -> bool:
+        """On a slow machine, restarts would otherwise take the processor from the requests."""
+        return self._faults / self._plan.faults > stage.traffic.sent / self._plan.requests
+
     def _inject(self, stage: Stage, lane: Lane) -> None:
         for fault, rng in lane.schedule(self._plan.seed):
             stage.sleep(lane.rest * rng.uniform(0.3, 1.7))
+            while self._is_ahead_of_traffic(stage) and not self._is_enough(stage):
+                stage.sleep(0.1)
             if self._is_enough(stage):
                 return
             start = time.monotonic()
@@ -117,7 +123,7 @@ class Campaign:
                 target = fault(stage, rng)
             except (Missed, AssertionError, redis.RedisError, ProcessLookupError) as error:
                 # Another lane got in its way, or Redis was failing over by itself.
-                self._say(f"{fault.__name__} is not counted: {error!r}"[:200])
+                self._say(f"{fault.__name__} is not counted: {error}"[:200])
                 lane.mend(stage)
             else:
                 lane.mend(stage)

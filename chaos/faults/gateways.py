@@ -76,7 +76,7 @@ def rolling_restart(stage: Stage, rng: Random) -> str:
 
 def _worker(gateway: Member, rng: Random) -> int:
     if not (pids := gateway.worker_pids()):
-        raise Missed
+        raise Missed("no worker is up")
     return rng.choice(pids)
 
 

@@ -73,7 +73,7 @@ def lose_replies(stage: Stage, rng: Random) -> str:
     endings = ["close"] * rng.randint(2, 10) + [rng.choice(("close", "silence", "cut"))]
     for then in endings:
         if not primary.relay.lose_reply("/payments", then).wait(5):
-            raise Missed
+            raise Missed("no write came by")
     stage.sleep(0.3)
     return primary.directory.name
 
@@ -141,15 +141,15 @@ async def _overtake(stage: Stage, intent: Intent, held: threading.Event, let_go:
     first = asyncio.create_task(traffic.send(intent, 0, patience=10))
     try:
         if not await asyncio.to_thread(held.wait, 2):
-            raise Missed
+            raise Missed("the claim did not reach Redis")
         # From here on the fence forbids the first attempt to send, so a forced release is sound.
         await asyncio.sleep(TIMEOUT + 0.1)
         if not await stage.operator.release(stage.operator.id_of(intent.slot), force=True):
-            raise Missed
+            raise Missed("there was no claim to release")
         await traffic.send(intent, 1)
         await traffic.pass_through(0)  # with no connection at hand, connecting would time out before the fence
         if first.done() or intent.slot not in stage.backend.effects:
-            raise Missed
+            raise Missed("the first attempt ended before the second had run")
     finally:
         let_go.set()
         await first
