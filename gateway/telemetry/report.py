@@ -10,7 +10,7 @@ from prometheus_client import Counter
 
 from gateway.telemetry import log, metrics
 
-_TRACEPARENT = re.compile(rb"[0-9a-f]{2}-([0-9a-f]{32})-([0-9a-f]{16})-[0-9a-f]{2}")
+_TRACEPARENT = re.compile(rb"(?!ff)[0-9a-f]{2}-(?!0{32})([0-9a-f]{32})-(?!0{16})([0-9a-f]{16})-[0-9a-f]{2}")
 _WARNINGS = frozenset(["outcome_unknown", "store_unavailable", "upstream_unavailable", "overloaded"])
 # These exist from the start: `increase` does not see the event that a series appears with, and alerts rest on them.
 _EXPECTED = ("executed", "replayed", "key_missing", "key_invalid", "key_reused", "credential_changed", *_WARNINGS)
