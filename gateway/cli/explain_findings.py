@@ -69,7 +69,7 @@ async def _identify(plan: Plan, request: Request, match: Match[Plan]) -> Identit
             raise Problem("request_too_large", f"The body is over `max_request`, {limit} bytes.")
         return request.body
 
-    return await plan.identifier.identify(request, match.path, read)
+    return await plan.identifier.identify(request, match, read)
 
 
 def verdict(first: Finding, second: Identity) -> Verdict:

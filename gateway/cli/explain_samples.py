@@ -14,7 +14,7 @@ from gateway.messages import Header, Request, make_request
 _NAME = rb"[!#$%&'*+.^_`|~0-9A-Za-z-]+"
 _HEADER = re.compile(rb"(%b):([^\r\n\0]*)" % _NAME)
 _REQUEST_LINE = re.compile(rb"([A-Z]+) +(\S+)(?: +HTTP/[\d.]+)? *")
-_URL = re.compile(r"(?i)(?:(https?)://)?([\w.:\[\]-]*)([/?][!-~]*)?", re.ASCII)
+_URL = re.compile(r"(?i)(?:(https?)://)?+([\w.:\[\]-]*)([/?][!-~]*)?", re.ASCII)
 
 
 class BadSample(Exception):

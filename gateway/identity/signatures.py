@@ -6,6 +6,7 @@ import hmac
 import re
 import time
 from collections.abc import Callable, Iterator
+from itertools import product, starmap
 from typing import NamedTuple
 from urllib.parse import parse_qsl, urlsplit
 
@@ -31,7 +32,7 @@ class _Scheme(NamedTuple):
     headers: tuple[bytes, ...]
     read: Callable[[bytes, Request, Route], _Signed]
     encode: Callable[[bytes], bytes]
-    digest: str = "sha256"
+    digests: tuple[str, ...] = ("sha256",)
 
 
 def _hex(digest: bytes) -> bytes:
@@ -103,7 +104,8 @@ _SCHEMES = {
     "github": _Scheme((b"x-hub-signature-256",), _github, _hex),
     "shopify": _Scheme((b"x-shopify-hmac-sha256", b"shopify-hmac-sha256"), _shopify, base64.b64encode),
     "slack": _Scheme((b"x-slack-signature",), _slack, _hex),
-    "twilio": _Scheme((b"x-twilio-signature",), _twilio, base64.b64encode, "sha1"),
+    # SHA-1 with an Auth Token, SHA-256 with a SharedKey.
+    "twilio": _Scheme((b"x-twilio-signature",), _twilio, base64.b64encode, ("sha1", "sha256")),
     "standard": _Scheme((b"webhook-signature",), _standard, base64.b64encode),
 }
 
@@ -126,7 +128,7 @@ class SignatureRule:
 
     def verify(self, request: Request) -> None:
         signed = self._scheme.read(self.header(request), request, self._route)
-        expected = [self._sign(secret, message) for secret in self.secrets for message in signed.messages]
+        expected = starmap(self._sign, product(self.secrets, self._scheme.digests, signed.messages))
         if not any(hmac.compare_digest(ours, theirs) for ours in expected for theirs in signed.signatures):
             raise Problem("signature_invalid", "The signature does not match the request.")
         if signed.timestamp is not None:
@@ -134,8 +136,8 @@ class SignatureRule:
             if not is_number or abs(time.time() - int(signed.timestamp)) > self._route.tolerance:
                 raise Problem("signature_invalid", "The signature's timestamp is too far from now.")
 
-    def _sign(self, secret: bytes, message: tuple[bytes, ...]) -> bytes:
-        mac = hmac.new(secret, digestmod=self._scheme.digest)
+    def _sign(self, secret: bytes, digest: str, message: tuple[bytes, ...]) -> bytes:
+        mac = hmac.new(secret, digestmod=digest)
         for piece in message:
             mac.update(piece)
         return self._scheme.encode(mac.digest())

@@ -7,9 +7,11 @@ import asyncio
 import contextlib
 import time
 
+from msgspec.structs import replace
+
 from gateway.identity import Identity
 from gateway.identity.fingerprint import differing_fields
-from gateway.ledger import Claim, Ledger
+from gateway.ledger import Claim, Found, Ledger
 from gateway.messages import Answer, Request
 from gateway.problems import Problem
 from gateway.proxy.capacity import Capacity, Holder, run_detached
@@ -22,9 +24,12 @@ from gateway.records.codec import Unreadable
 from gateway.records.states import Event, Outcome, Refused, Verdict
 from gateway.routes import Match
 from gateway.store import StoreError
+from gateway.store.contract import ABSENT
 from gateway.telemetry import metrics
 from gateway.telemetry.report import Report, milliseconds_since
 from gateway.upstream import Exchange, Lost, NotSent
+
+_KEPT_THROUGH_OUTAGE = 64 << 10  # writes that wait for the store are outside the memory budget
 
 
 class _Copy(Holder):
@@ -38,9 +43,10 @@ class _Copy(Holder):
         self._pieces: list[bytes] = []
         self._size = 0
 
-    def tap(self, exchange: Exchange, data: bytes) -> None:
+    def tap(self, exchange: Exchange, data: bytes) -> bool:
+        """Returns whether it wants more."""
         if self.outcome.done():
-            return
+            return False
         self._pieces.append(data)
         self._size += len(data)
         fits = self._size <= self._plan.route.max_response and self._capacity.hold(self, len(data))
@@ -48,6 +54,7 @@ class _Copy(Holder):
             answer = Answer(exchange.status, exchange.head, b"".join(self._pieces), exchange.reason)
             self.outcome.set_result(self._plan.outcome_of(answer, exchange.complete))
             self._pieces = []
+        return not self.outcome.done()
 
     def end(self, cause: BaseException | None) -> None:
         if not self.outcome.done():
@@ -72,12 +79,14 @@ class Shadow:
         try:
             body = await client.read_body(plan.route.max_request)
         except Problem as problem:
-            if problem.code not in ("request_too_large", "overloaded"):
+            if problem.code not in ("request_too_large", "request_timeout", "overloaded"):
                 raise
             unread = problem
         if is_observed := len(capacity.observers) < capacity.limits.in_flight:
             copy.held, client.held = client.held, 0  # the observer keeps the body longer
             run_detached(self._observe(request, unread or body, match, copy, report), capacity.observers)
+        else:
+            metrics.SHADOWED.labels(plan.label, "overloaded").inc()
         cause: BaseException | None = None
         tap = copy.tap if is_observed else None
         try:
@@ -100,13 +109,14 @@ class Shadow:
             return body
 
         try:
-            identity = await plan.identifier.identify(request, match.path, read)
+            identity = await plan.identifier.identify(request, match, read)
             report.key, report.record, report.caller = identity.key, identity.id.hex(), identity.caller
             await self._record(identity, plan.claim_for(identity, match), plan, copy, report)
         except Problem as problem:
             report.would_be, report.cause = "passed" if is_forwarded(problem, plan) else problem.code, problem.cause
         except (StoreError, Unreadable) as error:
-            report.would_be, report.cause = "store_unavailable", str(error)
+            forwards = plan.route.on_store_error == "forward" and isinstance(error, StoreError)
+            report.would_be, report.cause = "passed" if forwards else "store_unavailable", str(error)
         finally:
             await copy.forwarded.wait()
             self._capacity.release(copy)
@@ -115,10 +125,14 @@ class Shadow:
         plan.reporter.describe(report, request.fields.get(b"traceparent", b""))
 
     async def _record(self, identity: Identity, record: Record, plan: Plan, copy: _Copy, report: Report) -> None:
-        claim = await self._ledger.claim(identity, record, plan.route.wait, already_sent=True)
+        try:
+            claim = await self._ledger.claim(identity, record, plan.route.wait, already_sent=True)
+        except StoreError:
+            await self._record_later(identity, record, await copy.outcome)
+            raise
         outcome = await copy.outcome
         if isinstance(claim, Claim):
-            report.would_be = Verdict.RUN.value
+            report.would_be, report.cause = _ran_as(outcome, time.monotonic() > claim.deadline)
             await self._ledger.conclude(claim, outcome)
             if identity.alias:
                 await note_delivery(self._ledger, identity, claim, outcome)
@@ -131,3 +145,19 @@ class Shadow:
                 await self._ledger.change(
                     identity.id, lambda found, now: states.adopt(found, record, outcome, identity, now)
                 )
+
+    async def _record_later(self, identity: Identity, record: Record, outcome: Outcome) -> None:
+        """The request has run, and its claim may yet reach the store, where it would lapse into an unknown outcome."""
+        if len(self._ledger.pending_writes) < self._capacity.limits.late_calls:
+            if outcome.answer and len(outcome.answer.body) > _KEPT_THROUGH_OUTAGE:
+                outcome = replace(outcome, answer=None)
+            await self._ledger.conclude(Claim(identity.id, record, Found(None, ABSENT, 0), 0), outcome)
+
+
+def _ran_as(outcome: Outcome, is_overdue: bool) -> tuple[str, str]:
+    """The decision that enforce would have reported for a request that it ran, and the cause."""
+    if outcome.event is Event.NOT_SENT:
+        return "upstream_unavailable", outcome.cause
+    if outcome.event is Event.LOST or is_overdue:
+        return Verdict.UNKNOWN.value, "timeout" if is_overdue else outcome.cause
+    return Verdict.RUN.value, ""
