@@ -1,0 +1,216 @@
+"""Shadow mode forwards everything, says what enforce would have done, and leaves records that enforce can use."""
+
+import signal
+import socket
+import struct
+import time
+
+import pytest
+
+from tests.support import Gate, answer, created, eventually, hang_up, in_background
+from tests.support.senders import SECRET, WRONG_SECRET, delivery
+
+ALICE, BOB = {"Authorization": "Bearer alice"}, {"Authorization": "Bearer bob"}
+
+
+@pytest.fixture(scope="module")
+def config(backend):
+    routes = [
+        "POST /pay",
+        {"match": "POST /patient", "wait": "10m"},
+        {"match": "POST /impatient", "wait": "0s"},
+        {"match": "POST /quick", "timeout": "50ms"},
+        {"match": "POST /small", "max_request": 10, "max_response": 10},
+        {"match": "POST /optional", "required": False},
+        {"match": "POST /tenant", "caller": {"header": "X-Tenant-Id"}},
+        {"match": "POST /hook", "webhook": "github", "secret": SECRET},
+    ]
+    return lambda mode, **top: {"upstream": backend.url, "defaults": {"mode": mode}, "routes": routes, **top}
+
+
+@pytest.fixture(scope="module")
+def shared(tmp_path_factory):
+    return f"sqlite:///{tmp_path_factory.mktemp('shadow') / 'idemgw.db'}"
+
+
+@pytest.fixture(scope="module")
+def gateway(start_shared_gateway, config, shared):
+    return start_shared_gateway(config("shadow", store=shared, limits={"client_timeout": "500ms"}))
+
+
+@pytest.fixture(scope="module")
+def enforcing(start_shared_gateway, config, shared, gateway):
+    """A replica that has already been switched."""
+    return start_shared_gateway(config("enforce", store=shared))
+
+
+@pytest.fixture
+def observe(gateway, backend, key):
+    """Sends a request, checks that the backend alone answered it, and returns its log line."""
+
+    def send(target="/pay", sent_key=key, headers=(), **options):
+        id = f"{key}-{len(backend.journal)}"
+        reply = gateway.post(target, sent_key, headers={**dict(headers), "X-Request-Id": id}, **options)
+        assert (reply.code, reply.replayed, len(backend.calls(id))) == (None, False, 1)
+        return gateway.wait_for_log(request_id=id, decision="passed", status=reply.status)
+
+    return send
+
+
+def test_what_would_have_happened_is_logged_and_counted(gateway, observe):
+    def counts():
+        return [gateway.metric("idemgw_shadow_requests_total", route="POST /pay", decision=name) for name in expected]
+
+    expected = ["executed", "replayed", "key_reused", "credential_changed", "key_missing", "key_invalid"]
+    before = counts()
+    lines = [observe(), observe(), observe(body="other"), observe(headers=BOB), observe(sent_key=None)]
+    assert [line["would_be"] for line in [*lines, observe(sent_key='"')]] == expected
+    assert counts() == [count + 1 for count in before]
+
+
+def test_no_other_refusal_is_made_either(observe, backend, key):
+    assert observe("/small", body="x" * 1_000_000)["would_be"] == "request_too_large"
+    assert len(backend.only_call(key).body) == 1_000_000
+    assert observe("/tenant")["would_be"] == "caller_unverified"
+    assert observe("/hook", **delivery("github", "/", key, secret=WRONG_SECRET))["would_be"] == "signature_invalid"
+    assert observe("/optional", None)["would_be"] == "passed"
+
+
+def test_a_slow_upload_is_not_refused(gateway, backend, key):
+    request = gateway.encode("POST", "/pay", key, body="0123456789")
+    with gateway.connect() as wire:
+        wire.send(request[:-5])
+        time.sleep(1)
+        wire.send(request[-5:])
+        assert wire.reply().status == 201
+    assert backend.only_call(key).body == b"0123456789"
+
+
+def test_an_answer_that_enforce_would_not_have_waited_for_is_reported(observe, backend, key):
+    backend.on(key, lambda call: (time.sleep(0.5), created(call)))
+    line = observe("/quick")
+    assert (line["would_be"], line["cause"], line["status"]) == ("outcome_unknown", "timeout", 201)
+
+
+@pytest.mark.parametrize(("target", "would_be"), [("/patient", "replayed"), ("/impatient", "in_progress")])
+def test_a_duplicate_does_not_wait_for_the_first(gateway, enforcing, backend, key, target, would_be):
+    backend.on(key, gate := Gate())
+    first = in_background(gateway.post, target, key)
+    gate.wait_for_call()
+    assert gateway.post(target, key).status == 201
+    if would_be == "in_progress":
+        gateway.wait_for_log(key=key, would_be=would_be)
+    assert not first.done()
+    gate.open()
+    gateway.wait_for_log(key=key, would_be=would_be)
+    assert enforcing.post(target, key).replayed
+    assert backend.effects(key) == 2
+
+
+def test_the_fields_that_differ_are_named_and_their_values_are_not(gateway, observe):
+    def send(word):
+        return observe(f"/pay?try=hush-{word}&v=1", json={"amount": 1, "at": f"hush-{word}", "meta": {"n": len(word)}})
+
+    send("one")
+    assert send("three")["differs"] == ["$.at", "$.meta.n", "query try"]
+    assert "hush" not in gateway.stdout + gateway.admin.get("/metrics").text
+
+
+@pytest.mark.parametrize(
+    "request_with",
+    [
+        lambda value: {
+            "body": f'{{"card":"{value}"}}',
+            "headers": {"Content-Type": "application/x-www-form-urlencoded"},
+        },
+        lambda value: {"json": {"shares": {f"{value}@example.com": 1}}},
+        lambda value: {"target": f"/pay?{value}"},
+    ],
+    ids=["json_sent_as_a_form", "map_by_email", "bare_query"],
+)
+def test_a_value_that_stands_where_a_name_would_is_not_logged(gateway, observe, request_with):
+    observe(**request_with("private-4242424242"))
+    assert observe(**request_with("private-5555555555"))["differs"]
+    assert "private-" not in gateway.stdout
+
+
+@pytest.mark.parametrize("fault", ["kill", "freeze"])
+def test_a_store_outage_delays_and_refuses_nothing(start_gateway, start_redis, config, backend, key, fault):
+    redis = start_redis()
+    gateway = start_gateway(config("shadow", store={"url": redis.url, "timeout": "10m"}))
+    getattr(redis, fault)()
+    assert [gateway.post("/pay", key).status for _ in range(20)] == [201] * 20
+    assert backend.effects(key) == 20
+
+
+def test_a_request_forwarded_during_an_outage_is_recorded_afterwards(start_gateway, start_redis, config, backend, key):
+    redis = start_redis()
+    store = {"url": redis.url, "timeout": "300ms"}
+    gateway = start_gateway(config("shadow", store=store))
+    redis.freeze()
+    first = gateway.post("/pay", key)
+    gateway.wait_for_log(key=key, would_be="store_unavailable")
+    redis.thaw()
+    gateway.write_config(config("enforce", store=store))
+    gateway.signal(signal.SIGHUP)
+    eventually(lambda: gateway.post("/pay").code == "key_missing")
+    eventually(lambda: gateway.metric("idemgw_pending_outcome_writes") == 0)
+    retry = eventually(lambda: (reply := gateway.post("/pay", key)).status != 503 and reply)
+    assert (retry.replayed, retry.body, backend.effects(key)) == (True, first.body, 1)
+
+
+# The switch to enforce
+
+
+def test_a_retry_that_crosses_the_switch_is_replayed_to_its_caller_alone(gateway, enforcing, backend, key):
+    first = gateway.post("/pay", key, headers=ALICE)
+    gateway.post("/pay", key, headers=BOB)
+    gateway.wait_for_log(key=key, would_be="credential_changed")
+    retry = enforcing.post("/pay", key, headers=ALICE)
+    assert (retry.replayed, retry.body) == (True, first.body)
+    assert enforcing.post("/pay", key, headers=BOB).code == "credential_changed"
+    assert backend.effects(key) == 2
+
+
+@pytest.mark.parametrize("failure", [answer(500), answer(429), hang_up], ids=["failed", "released", "unknown"])
+def test_enforce_replays_the_attempt_that_succeeded(gateway, enforcing, observe, backend, key, failure):
+    backend.on(key, failure, answer(201, "the success"))
+    gateway.post("/pay", key)
+    gateway.wait_for_log(key=key)
+    observe()
+    assert enforcing.post("/pay", key).text == "the success"
+    assert len(backend.calls(key)) == 2
+
+
+def test_an_answer_lost_in_shadow_mode_is_held_under_enforce(gateway, enforcing, backend, key):
+    backend.on(key, hang_up)
+    gateway.post("/pay", key)
+    gateway.wait_for_log(key=key, would_be="outcome_unknown")
+    assert enforcing.post("/pay", key).code == "outcome_unknown"
+    assert backend.effects(key) == 1
+
+
+def test_an_answer_too_large_to_keep_still_blocks_a_second_run(enforcing, observe, backend, key):
+    backend.on(key, answer(201, "x" * 500_000))
+    observe("/small")
+    assert enforcing.post("/small", key).code == "response_not_stored"
+
+
+@pytest.mark.parametrize("leaves_after_the_head", [False, True])
+def test_the_answer_is_recorded_though_the_client_has_gone(gateway, enforcing, backend, key, leaves_after_the_head):
+    def in_pieces(call):
+        for piece in (b"HTTP/1.1 201 Created\r\nContent-Length: 4\r\n\r\n", b"do", b"ne"):
+            call.send(piece)
+            time.sleep(0.2)
+
+    backend.on(key, gate := Gate(then=in_pieces))
+    with gateway.connect() as wire:
+        wire.send(gateway.encode("POST", "/pay", key))
+        gate.wait_for_call()
+        if leaves_after_the_head:
+            gate.open()
+            wire.read_until()
+        wire.socket.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
+    gate.open()
+    gateway.wait_for_log(key=key)
+    assert enforcing.post("/pay", key).text == "done"
