@@ -48,7 +48,7 @@ spec:
             failureThreshold: 6
           resources:
             requests: {cpu: 100m, memory: 128Mi}
-            limits: {memory: 768Mi} # `limits.buffered` is 256MiB; no CPU limit, as throttling adds latency
+            limits: {memory: 768Mi} # holds `limits.buffered` and `limits.parsing`; a CPU limit would add latency
           securityContext:
             runAsNonRoot: true
             readOnlyRootFilesystem: true
