@@ -80,7 +80,10 @@ class Store(Section):
     key: File | None = setting(None, "Its private key.")
     timeout: PositiveDuration = setting("2s", "How long one store call may take.")
     replica_acks: Annotated[int, Field(ge=0)] | None = setting(
-        None, "Replicas that must hold a claim before it is forwarded. Default: 1 once a replica has been seen, else 0."
+        None, "Replicas that must hold a claim before it is forwarded. Default: all that the primary had."
+    )
+    replica_grace: Duration = setting(
+        "15s", "How long new keys are refused after one of several replicas is lost. It must outlast a failover."
     )
     quarantine: Duration = setting("1m", "How long new keys are refused after Redis is found to have lost records.")
     encryption_keys: Many[EncryptionKey] = setting([], "Encrypt records. The first key writes; all read.")
@@ -143,6 +146,7 @@ class Limits(Section):
     buffered: Size = setting("256MiB", "Request and response bodies held in memory.")
     headers: Size = setting("64KiB", "The request line and headers together.")
     decompressed: Size = setting("32MiB", "A compressed body, once decompressed.")
+    parsing: Size = setting("256MiB", "Memory for parsing one large body, in a helper process.")
     json_depth: Annotated[int, Field(ge=1, le=100)] = setting(100, "Nesting of a JSON body.")
     number_length: Annotated[int, Field(ge=32, le=4000)] = setting(1000, "Characters in a JSON number.")
     parts: Count = setting(1000, "Parts of a multipart body.")

@@ -50,28 +50,6 @@ async def inspect(client: Redis, address: Address, layout: Layout, acks: int, pa
     return Inspection(findings, await _replicas(client, facts, acks, patience), facts.get("evicted_keys", 0), unfit)
 
 
-def replica_finding(replicas: Replicas, acks: int, address: Address) -> Finding:
-    live, accept = replicas.live, "or accept the risk with `store.replica_acks: 0`."
-    if acks and not replicas.can_wait:
-        text = f"Redis at {address} refuses WAIT, so no replica can acknowledge a claim"
-        return Finding("error", "replicas", text, f"Allow WAIT, {accept}")
-    if live is None:
-        text = f"Redis at {address} will not say whether it has replicas"
-        return Finding("unknown", "replicas", text, "Allow INFO and WAIT.")
-    if live < acks:
-        text = f"Redis at {address} has {live} live replicas, and a claim needs {acks}"
-        return Finding("error", "replicas", text, f"Attach a replica, {accept}")
-    if replicas.seen and not acks:
-        text = f"claims do not wait for the replicas of {address}, so a failover can lose them"
-        return Finding("warning", "replicas", text, "Remove `store.replica_acks: 0`.")
-    if live > acks:
-        text = f"claims wait for {acks} of the {live} replicas of {address}"
-        fix = f"A failover to another can lose a claim; set `store.replica_acks: {live}`."
-        return Finding("warning", "replicas", text, fix)
-    text = f"claims wait for {acks} replicas of {address}" if acks else f"Redis at {address} has no replicas"
-    return Finding("ok", "replicas", text)
-
-
 async def _replicas(client: Redis, facts: dict[str, Any], acks: int, patience: int) -> Replicas:
     if "connected_slaves" not in facts:
         live = await _wait(client, acks or 1, patience if acks else 100)

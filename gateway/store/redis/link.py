@@ -13,9 +13,10 @@ from gateway.config.values import Address
 from gateway.store.batching import BATCH_BYTES, Batcher, fail
 from gateway.store.contract import VERSION_SIZE, Observer, Operation, Seen
 from gateway.store.redis.backlog import Backlog
-from gateway.store.redis.inspection import Inspection, inspect, replica_finding
+from gateway.store.redis.inspection import Inspection, inspect
 from gateway.store.redis.layout import SWAP, Layout
 from gateway.store.redis.markers import Markers
+from gateway.store.redis.quorum import Quorum
 from gateway.store.redis.topology import FAILURES, Topology, describe
 
 _ABSENT, _SWAPPED, _ASK_AGAIN = 0, 1, 2  # as in swap.lua
@@ -54,6 +55,7 @@ class Link(Batcher):
         super().__init__(observer)
         self.address = address
         self.inspection: Inspection | None = None
+        self.quorum = Quorum(address, settings, markers)
         self._settings = settings
         self._topology = topology
         self._layout = layout
@@ -67,21 +69,16 @@ class Link(Batcher):
         """Set after a timeout. Until the server answers an inspection, operations fail at once."""
 
     async def inspect(self) -> Inspection:
-        client, markers = self._topology.client(self.address), self._markers
-        inspection = await inspect(client, self.address, self._layout, markers.acks_needed, self._patience)
+        client = self._topology.client(self.address)
+        inspection = await inspect(client, self.address, self._layout, self.quorum.acks, self._patience)
         if self.inspection and inspection.evictions > self.inspection.evictions:
-            markers.declare_loss()
+            self._markers.declare_loss()
         self.inspection, self._stalled = inspection, ""
-        markers.replicated |= inspection.replicas.seen
+        self.quorum.inspected(inspection.replicas)
         if any(finding.topic == "role" for finding in inspection.findings):
             self._demoted = True
             await self._topology.forget(self.address)
         return inspection
-
-    def _replica_shortage(self, acks: int) -> str:
-        if not self.inspection or (self.inspection.replicas.can_wait and (self.inspection.replicas.live or 0) >= acks):
-            return ""
-        return replica_finding(self.inspection.replicas, acks, self.address).text
 
     async def retire(self) -> None:
         """Another server has taken over, and gets what was on its way here."""
@@ -133,15 +130,20 @@ class Link(Batcher):
             for operation in batch:
                 groups.setdefault(operation.id[0], []).append(operation)
         unfit = self.inspection.unfit if self.inspection else None
-        acks = self._markers.acks_needed
-        barred = unfit.text if unfit else self._replica_shortage(acks) if acks else ""
-        replies = await self._send(groups, (b"EVALSHA", SWAP.sha), barred)
+        quorum = self.quorum
+        acks, barred = quorum.acks, unfit.text if unfit else quorum.shortage if quorum.acks else ""
+        # Taken now, since an inspection may change the quorum while this call is under way.
+        heads = {
+            group: (*self._markers.arguments(group), *quorum.arguments(group), int(bool(barred))) for group in groups
+        }
+        replies = await self._send(groups, (b"EVALSHA", SWAP.sha), heads)
         if unloaded := [group for group, reply in replies.items() if isinstance(reply, exceptions.NoScriptError)]:
-            replies |= await self._send({group: groups[group] for group in unloaded}, (b"EVAL", SWAP.source), barred)
+            replies |= await self._send({group: groups[group] for group in unloaded}, (b"EVAL", SWAP.source), heads)
         rest = _Rest([], [], [])
         for group, reply in replies.items():
             if isinstance(reply, list):
-                self._markers.observe(group, reply, confirmed=not acks)
+                quorum.observe(group, reply[3])
+                self._markers.observe(group, reply, confirmed=not quorum.acks)
                 self._deliver(groups[group], reply, barred, acks, rest)
             elif isinstance(reply, _REDIRECTS):
                 rest.redirected.extend(groups[group])
@@ -150,7 +152,7 @@ class Link(Batcher):
         if rest.unconfirmed and await self._confirm(rest.unconfirmed, acks):
             for group, reply in replies.items():
                 if isinstance(reply, list):
-                    self._markers.observe(group, reply, confirmed=True)
+                    self._markers.observe(group, reply, confirmed=quorum.covers(reply[3], acks))
         elif acks and not (barred or rest.unconfirmed) and self._backlog.age > _BACKLOG_SECONDS:
             await self._wait(acks, _BACKLOG_WAIT)
         # Only now that nothing can fail, or an operation could be queued twice.
@@ -159,12 +161,14 @@ class Link(Batcher):
         if rest.redirected:
             self._router.reroute(rest.redirected, f"Redis at {self.address} does not serve this key just now")
 
-    async def _send(self, groups: dict[int, list[Operation]], call: tuple[bytes, bytes], barred: str) -> dict[int, Any]:
+    async def _send(
+        self, groups: dict[int, list[Operation]], call: tuple[bytes, bytes], heads: dict[int, Any]
+    ) -> dict[int, Any]:
         prefixes, indexes = self._layout.prefixes, self._layout.indexes
         commands = []
         for group, operations in groups.items():
             keys = [self._layout.markers[group]]
-            arguments = [*self._markers.arguments(group, bool(barred)), max(BATCH_BYTES // len(groups), 1)]
+            arguments = [*heads[group], max(BATCH_BYTES // len(groups), 1)]
             for operation in operations:
                 id = operation.id
                 keys += prefixes[id[0]] + hexlify(id), indexes[id[0]]

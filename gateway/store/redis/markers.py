@@ -1,4 +1,4 @@
-"""What this gateway knows of each group's marker, by which it notices that Redis has lost records or replicas."""
+"""What this gateway knows of each group's marker, by which it notices that Redis has lost records."""
 
 import time
 from typing import Any
@@ -14,35 +14,28 @@ _SAME_LOSS_SECONDS = 5  # the groups of a Cluster notice one loss separately
 
 class Markers:
     def __init__(self, settings: schema.Store, observer: Observer, *, serving: bool) -> None:
-        self._configured_acks = settings.replica_acks
         self._quarantine = int(settings.quarantine * 1000)
         self._observer = observer
-        self._serving = serving
+        self.serving = serving
         self._claims = [0 if serving else _WATCH_NOTHING] * len(BUCKETS)
         self._closed_until: dict[int, int] = {}
         self._reopens_at = self._alarmed_at = -float("inf")
         self.replicated = False
-        """A replica has been seen. The store remembers that too, so neither a loss nor a restart lowers the bar."""
-
-    @property
-    def acks_needed(self) -> int:
-        return int(self.replicated) if self._configured_acks is None else self._configured_acks
+        """A replica has been seen, on any primary. From then on a claim needs at least one."""
 
     @property
     def quarantined_for(self) -> float:
         return max(0, self._reopens_at - time.monotonic())
 
-    def arguments(self, group: int, barred: bool) -> list[int | bytes]:
-        follows_replicas = self._serving and self._configured_acks is None
-        return [self._claims[group], self._quarantine, int(barred), int(self.replicated) if follows_replicas else b""]
+    def arguments(self, group: int) -> tuple[int, int]:
+        """As in swap.lua."""
+        return self._claims[group], self._quarantine
 
     def observe(self, group: int, reply: list[Any], *, confirmed: bool) -> None:
         """A count that replicas have not confirmed may vanish in a failover without any harm."""
-        now, claims, closed_until, replicated = reply[:4]
-        if self._serving:
+        now, claims, closed_until = reply[:3]
+        if self.serving:
             self._claims[group] = max(self._claims[group], claims if confirmed else min(claims, 1))
-        if replicated:
-            self.replicated = True
         if closed_until != (before := self._closed_until.get(group)):
             self._closed_until[group] = closed_until
             self._reopens_at = max(self._reopens_at, time.monotonic() + (closed_until - now) / 1000)
@@ -53,7 +46,7 @@ class Markers:
 
     def declare_loss(self) -> None:
         """For a loss that leaves the markers standing: the next call of each group finds its count behind."""
-        if self._serving:
+        if self.serving:
             self._claims = [count + _OUT_OF_REACH for count in self._claims]
 
     def quarantine(self, reply: list[Any]) -> str:

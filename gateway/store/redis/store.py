@@ -14,7 +14,6 @@ from gateway.config import schema
 from gateway.config.values import Address
 from gateway.store.contract import Census, Finding, Health, Observer, Operation, Position, Store, StoreError
 from gateway.store.redis.backlog import write_again
-from gateway.store.redis.inspection import replica_finding
 from gateway.store.redis.layout import BUCKETS, CENSUS, LIST, Layout, Script
 from gateway.store.redis.link import Link
 from gateway.store.redis.markers import Markers
@@ -105,6 +104,8 @@ class RedisStore(Store):
     async def _check_link(self, link: Link) -> Health:
         try:
             inspection = await link.inspect()
+            if link.quorum.may_be_lowered and await self._topology.is_agreed_primary(link.address):
+                link.quorum.lower(self._groups(link))
             started = time.monotonic()
             # Any call looks at its group's marker.
             await asyncio.gather(*(self.read(bytes([group]) + bytes(15)) for group in self._groups(link)))
@@ -115,8 +116,7 @@ class RedisStore(Store):
                 0,
                 [Finding("error", "connection", text, "Check `store`, the password and ACL, and that Redis is up.")],
             )
-        replicas = replica_finding(inspection.replicas, self._markers.acks_needed, link.address)
-        return Health(True, time.monotonic() - started, [*inspection.findings, replicas])
+        return Health(True, time.monotonic() - started, [*inspection.findings, link.quorum.finding()])
 
     def _groups(self, link: Link) -> list[int]:
         return [bucket for bucket in BUCKETS if self._link_of[bucket] is link] if self._topology.is_cluster else [0]

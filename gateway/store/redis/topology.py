@@ -8,7 +8,6 @@ from redis import RedisError, ResponseError
 from redis.asyncio import Connection, ConnectionPool, Redis, SSLConnection
 from redis.asyncio.connection import parse_url
 from redis.asyncio.retry import Retry
-from redis.asyncio.sentinel import Sentinel
 from redis.backoff import NoBackoff
 from redis.crc import key_slot
 
@@ -20,8 +19,8 @@ from gateway.store.redis.layout import BUCKETS, Layout
 FAILURES = (RedisError, OSError, TimeoutError)
 
 
-def describe(address: Address, error: BaseException) -> str:
-    return f"Redis at {address}: {str(error).strip() or 'no answer in time'}"
+def describe(address: Address, error: BaseException, server: str = "Redis") -> str:
+    return f"{server} at {address}: {str(error).strip() or 'no answer in time'}"
 
 
 class Topology:
@@ -43,8 +42,9 @@ class Topology:
         self._settings = settings
         self._slots = [key_slot(index) for index in layout.indexes]
         self._clients: dict[Address, Redis] = {}
-        self._sentinel: Sentinel | None = None
-        self.is_cluster: bool | None = None
+        self._sentinels: dict[Address, Redis] = {}
+        self._primaries: list[Address] = []
+        self.is_cluster: bool | None = False if settings.sentinel else None
 
     def connection(self, address: Address) -> Connection:
         """For the batches, which keep their own deadline."""
@@ -66,26 +66,32 @@ class Topology:
     def ask_another_first(self) -> None:
         """One that is cut off from the rest goes on naming the old primary."""
         self._seeds.append(self._seeds.pop(0))
-        if self._sentinel:
-            self._sentinel.sentinels.append(self._sentinel.sentinels.pop(0))
 
     async def primaries(self) -> list[Address]:
         """One for each bucket."""
-        if self._settings.sentinel:
-            return [await self._ask_sentinels(self._settings.sentinel)] * len(BUCKETS)
-        if self.is_cluster is False:
+        if self.is_cluster is False and not self._settings.sentinel:
             return [self._seeds[0]] * len(BUCKETS)
         failure = ""
         for seed in list(self._seeds):
             try:
-                return await self._ask_cluster(seed)
+                self._primaries = await self._ask(seed)
+                return self._primaries
             except FAILURES as error:
-                failure = failure or describe(seed, error)
+                failure = failure or describe(seed, error, "Sentinel" if self._settings.sentinel else "Redis")
                 self._seeds.sort(key=seed.__eq__)  # ask the others first from now on
         raise StoreError(failure)
 
+    async def is_agreed_primary(self, address: Address) -> bool:
+        """Whether most Sentinels, or most primaries of a Cluster, say so now, and none says otherwise."""
+        if not (self._settings.sentinel or self.is_cluster):
+            return True
+        voters = set(self._primaries) if self.is_cluster else self._named
+        views = await asyncio.gather(*map(self._ask, voters), return_exceptions=True)
+        votes = [address in view for view in views if isinstance(view, list)]
+        return all(votes) and len(votes) > len(voters) / 2
+
     async def close(self) -> None:
-        clients = [*self._clients.values(), *(self._sentinel.sentinels if self._sentinel else [])]
+        clients = [*self._clients.values(), *self._sentinels.values()]
         self._clients.clear()
         with contextlib.suppress(*FAILURES):
             await asyncio.gather(*(client.aclose(close_connection_pool=True) for client in clients))
@@ -99,25 +105,20 @@ class Topology:
         }
         return Redis(connection_pool=ConnectionPool(**options | where))
 
-    async def _ask_sentinels(self, rule: schema.Sentinel) -> Address:
-        if not self._sentinel:
+    async def _ask(self, seed: Address) -> list[Address]:
+        rule = self._settings.sentinel
+        return [await self._ask_sentinel(seed, rule)] * len(BUCKETS) if rule else await self._ask_cluster(seed)
+
+    async def _ask_sentinel(self, seed: Address, rule: schema.Sentinel) -> Address:
+        """Not redis-py's discovery, whose SENTINEL MASTERS names the old primary until every replica has moved."""
+        if seed not in self._sentinels:
             password = rule.password.get_secret_value() if rule.password else None
             options = self._options | {"username": rule.username, "password": password, "db": 0}
-            self._sentinel = Sentinel([])
-            self._sentinel.sentinels = [self._client(seed, options, self._settings.timeout / 2) for seed in self._seeds]
-        try:
-            host, port = await self._sentinel.discover_master(rule.master)
-        except FAILURES as error:
-            # Its own message lists the options of each connection.
-            hint = (
-                "they refused the login"
-                if "Authentication" in str(error)
-                else "check `store.sentinel` and that they are up"
-            )
-            seeds = ", ".join(map(str, self._seeds))
-            raise StoreError(f"no Sentinel at {seeds} knows a live primary named {rule.master!r}; {hint}") from None
-        self.is_cluster = False
-        return Address(host, int(port))
+            self._sentinels[seed] = self._client(seed, options, self._settings.timeout / 2)
+        sentinel: Any = self._sentinels[seed]
+        if not (found := await sentinel.execute_command("SENTINEL", "GET-MASTER-ADDR-BY-NAME", rule.master)):
+            raise ResponseError(f"it knows no primary named {rule.master!r}; check `store.sentinel`")
+        return Address(found[0].decode(), int(found[1]))
 
     async def _ask_cluster(self, seed: Address) -> list[Address]:
         try:

@@ -1,0 +1,104 @@
+"""How many replicas of one primary must hold a claim.
+
+By default all that it had, because a failover may promote any of them while the others still follow the old primary.
+The markers keep that number, so every gateway uses the same one and a restart does not lower it.
+"""
+
+import time
+
+from gateway.config import schema
+from gateway.config.values import Address
+from gateway.store.contract import Finding
+from gateway.store.redis.inspection import Replicas
+from gateway.store.redis.markers import Markers
+
+_WARNING_SECONDS = 3600
+_ACCEPT = "or accept the risk with `store.replica_acks: 0`."
+
+
+class Quorum:
+    def __init__(self, address: Address, settings: schema.Store, markers: Markers) -> None:
+        self._address = address
+        self._configured = settings.replica_acks
+        self._grace = settings.replica_grace
+        self._markers = markers
+        self._follows = markers.serving and self._configured is None
+        self._replicas = Replicas(False, 0, True)
+        self._steady_since = time.monotonic()
+        self._marked: dict[int, int] = {}
+        self._to_lower: set[int] = set()
+        self._had, self._lowered_at = 0, 0.0
+        self._floor = 0
+        self.acks = self._configured or 0
+
+    def inspected(self, replicas: Replicas) -> None:
+        if replicas.live != self._replicas.live:
+            self._steady_since = time.monotonic()
+        self._replicas = replicas
+        self._to_lower.clear()
+        self._markers.replicated |= replicas.seen
+        self._recount()
+
+    def arguments(self, group: int) -> tuple[int | bytes, ...]:
+        """As in swap.lua."""
+        return (self.acks, self._floor, int(group in self._to_lower)) if self._follows else (b"", 0, 0)
+
+    def observe(self, group: int, marked: int) -> None:
+        if self._to_lower and marked <= self._floor:
+            self._to_lower.discard(group)
+        if marked != self._marked.get(group):
+            self._marked[group] = marked
+            self._markers.replicated |= marked > 0
+            self._recount()
+
+    def covers(self, marked: int, acks: int) -> bool:
+        """Whether `acks` replicas are enough for a group whose marker says `marked`."""
+        return self._configured is not None or acks >= marked
+
+    @property
+    def shortage(self) -> str:
+        """Why no claim could be confirmed just now."""
+        return "" if self._replicas.can_wait and (self._replicas.live or 0) >= self.acks else self.finding().text
+
+    @property
+    def may_be_lowered(self) -> bool:
+        """Some replicas are left, and the others have been gone for longer than a failover takes."""
+        is_short = self._follows and 0 < (self._replicas.live or 0) < self.acks
+        return is_short and time.monotonic() - self._steady_since > self._grace
+
+    def lower(self, groups: list[int]) -> None:
+        """Takes effect with the next call of each group."""
+        self._to_lower = set(groups)
+        self._marked = {group: marked for group, marked in self._marked.items() if group in self._to_lower}
+        self._recount()
+
+    def finding(self) -> Finding:
+        live, acks, redis = self._replicas.live, self.acks, f"Redis at {self._address}"
+        if acks and not self._replicas.can_wait:
+            text = f"{redis} refuses WAIT, so no replica can acknowledge a claim"
+            return Finding("error", "replicas", text, f"Allow WAIT, {_ACCEPT}")
+        if live is None:
+            return Finding(
+                "unknown", "replicas", f"{redis} will not say whether it has replicas", "Allow INFO and WAIT."
+            )
+        if live < acks:
+            fix = f"Attach a replica, {_ACCEPT}"
+            if live and self._configured is None:
+                fix = "Bring the others back, or wait for `store.replica_grace` to pass."
+            return Finding("error", "replicas", f"{redis} has {live} live replicas, and a claim needs {acks}", fix)
+        if live > acks:
+            text = f"claims wait for {acks} of the {live} replicas of {self._address}, so a failover can lose them"
+            return Finding("warning", "replicas", text, "Remove `store.replica_acks`.")
+        if acks < self._had and time.monotonic() - self._lowered_at < _WARNING_SECONDS:
+            text = f"{redis} had {self._had} replicas, and claims now wait for only {acks}"
+            return Finding("warning", "replicas", text, "Bring the others back, unless they were removed on purpose.")
+        text = f"claims wait for {acks} replicas of {self._address}" if acks else f"{redis} has no replicas"
+        return Finding("ok", "replicas", text)
+
+    def _recount(self) -> None:
+        self._floor = max(self._replicas.live or 0, int(self._markers.replicated))
+        if self._configured is None:
+            acks = max([self._floor, *self._marked.values()])
+            if acks < self.acks:
+                self._had, self._lowered_at = self.acks, time.monotonic()
+            self.acks = acks
