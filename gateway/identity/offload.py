@@ -1,57 +1,120 @@
-"""Large bodies are parsed in a helper process. A thread would not do: the parsers hold the GIL."""
+"""Large bodies are parsed in a helper process. A thread would not do: the parsers hold the GIL.
+
+A parsed body can take fifty times its size, so the helper has a memory limit of its own, and only it can run out.
+"""
 
 import asyncio
-import multiprocessing
+import contextlib
+import gc
 import os
+import resource
 import signal
+import subprocess
 import sys
-import threading
-from concurrent.futures import BrokenExecutor, ProcessPoolExecutor
+from multiprocessing.connection import Connection, Pipe
+from pathlib import Path
 
 from gateway.identity.body import Body, BodyRules, read_body
 from gateway.problems import Problem
 
 _IDLE_SECONDS = 30
+_QUEUE_SECONDS = 20
+_PARSE_SECONDS = 30
 
 
 class Offload:
     """One body at a time, which bounds memory. The process exists only while there is such work."""
 
     def __init__(self) -> None:
-        self._pool: ProcessPoolExecutor | None = None
+        self.memory = 0
+        """The bytes that one body may take. 0 is no limit."""
+        self._helper: _Helper | None = None
         self._turn = asyncio.Lock()
         self._idle: asyncio.TimerHandle | None = None
 
     async def read_body(self, rules: BodyRules, content_type: bytes, encoding: bytes, raw: bytes) -> Body:
-        loop = asyncio.get_running_loop()
-        async with self._turn:
-            if self._idle:
-                self._idle.cancel()
-            try:
-                self._pool = self._pool or ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), _follow_parent)
-                return await loop.run_in_executor(
-                    self._pool, read_body, rules, content_type, encoding, raw, sys.maxsize
-                )
-            except (BrokenExecutor, MemoryError, OSError) as error:
-                self.close()
-                raise Problem("overloaded", "The body could not be read just now.", cause=repr(error)) from None
-            finally:
-                self._idle = loop.call_later(_IDLE_SECONDS, self.close)
+        try:
+            async with asyncio.timeout(_QUEUE_SECONDS):
+                await self._turn.acquire()
+        except TimeoutError:
+            raise Problem("overloaded", "Too many large bodies are waiting to be read.") from None
+        if self._idle:
+            self._idle.cancel()
+        try:
+            result = await self._ask((self.memory, rules, content_type, encoding), raw)
+        finally:
+            self._idle = asyncio.get_running_loop().call_later(_IDLE_SECONDS, self.close)
+            self._turn.release()
+        if isinstance(result, MemoryError):
+            self.close()
+            cause = "raise `limits.parsing`, or set `fingerprint: {body: bytes}` on the route"
+            raise Problem("request_too_large", "The body holds too many values to be read.", cause=cause)
+        if isinstance(result, Exception):
+            raise result
+        return result
 
     def close(self) -> None:
-        if self._pool:
-            self._pool.shutdown(wait=False, cancel_futures=True)
-            self._pool = None
+        if self._helper:
+            self._helper.process.kill()
+            self._helper.process.poll()  # if it is too soon, the next Popen reaps it
+            self._helper = None
+
+    async def _ask(self, order: tuple[object, ...], raw: bytes) -> Body | Exception:
+        try:
+            if not self._helper or self._helper.process.poll() is not None:
+                self._helper = _Helper()
+            async with asyncio.timeout(_PARSE_SECONDS):
+                return await asyncio.to_thread(self._helper.exchange, order, raw)
+        except BaseException as error:
+            self.close()  # its answer must not be taken for the next body's
+            if isinstance(error, OSError | EOFError):  # a timeout too
+                raise Problem("overloaded", "The body could not be read just now.", cause=repr(error)) from None
+            raise
 
 
-def _follow_parent() -> None:
+class _Helper:
+    def __init__(self) -> None:
+        self._pipe, theirs = Pipe()
+        with theirs:
+            self.process = subprocess.Popen(
+                [sys.executable, "-P", "-c", f"import {__name__} as offload; offload.serve()"],
+                stdin=theirs.fileno(),
+                stdout=subprocess.DEVNULL,
+                env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)},
+            )
+
+    def exchange(self, order: tuple[object, ...], raw: bytes) -> Body | Exception:
+        self._pipe.send(order)
+        self._pipe.send_bytes(raw)
+        result: Body | Exception = self._pipe.recv()
+        return result
+
+
+def serve() -> None:
+    """The helper. It ends when its worker does, by the pipe closing."""
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
-        signal.signal(number, signal.SIG_IGN)  # a draining parent still needs it
+        signal.signal(number, signal.SIG_IGN)  # a draining worker still needs it
+    at_rest = None
+    with contextlib.suppress(OSError):  # Linux only
+        at_rest = int(Path("/proc/self/statm").read_text().split()[5]) * resource.getpagesize()
+        Path("/proc/self/oom_score_adj").write_text("1000")  # if the machine runs out, take this and not a worker
+    gc.freeze()
+    gc.disable()  # collecting while a document grows doubles the time
+    pipe = Connection(0)
+    with contextlib.suppress(EOFError, OSError):
+        while True:
+            pipe.send(_read_next(pipe, at_rest))
+            gc.collect()
 
-    def watch() -> None:
-        parent = multiprocessing.parent_process()
-        assert parent
-        parent.join()
-        os._exit(0)
 
-    threading.Thread(target=watch, daemon=True).start()
+def _read_next(pipe: Connection, at_rest: int | None) -> Body | Exception:
+    memory, rules, content_type, encoding = pipe.recv()
+    raw, before = pipe.recv_bytes(), resource.getrlimit(resource.RLIMIT_DATA)
+    if memory and at_rest and not 0 <= before[0] < at_rest + memory:
+        resource.setrlimit(resource.RLIMIT_DATA, (at_rest + memory, before[1]))
+    try:
+        return read_body(rules, content_type, encoding, raw, sys.maxsize)
+    except Exception as error:
+        return error.with_traceback(None)
+    finally:
+        resource.setrlimit(resource.RLIMIT_DATA, before)

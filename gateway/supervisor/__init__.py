@@ -7,12 +7,12 @@ import contextlib
 import os
 import resource
 import socket
-import tempfile
 from collections.abc import Callable
 from importlib.util import find_spec
 
 from gateway.config import Config
 from gateway.config.values import Address
+from gateway.supervisor import metrics_folder
 from gateway.supervisor.cpus import worker_count
 
 
@@ -31,12 +31,10 @@ def serve(config: Config, reload: Callable[[], Config]) -> None:
     with contextlib.ExitStack() as stack:
         listening = stack.enter_context(_bind(config.listen, "listen"))
         admin = stack.enter_context(_bind(config.admin.listen, "admin.listen"))
-        os.environ.pop("PROMETHEUS_MULTIPROC_DIR", None)  # one that was meant for another program
+        os.environ.pop(metrics_folder.VARIABLE, None)  # one that was meant for another program
         if workers > 1:
             try:
-                os.environ["PROMETHEUS_MULTIPROC_DIR"] = stack.enter_context(
-                    tempfile.TemporaryDirectory(prefix="idemgw-")
-                )
+                stack.enter_context(metrics_folder.created())
             except OSError as error:
                 raise StartupError(
                     f"several workers need a temporary folder for their metrics; set TMPDIR: {error}"

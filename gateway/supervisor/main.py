@@ -19,7 +19,7 @@ from gateway.supervisor.reloading import FileWatch, objections
 from gateway.supervisor.workers import Workers
 from gateway.telemetry import log, metrics
 from gateway.telemetry.store_watch import StoreWatch
-from gateway.worker import Worker, is_asked_to_drain, keep_checking, open_ledger
+from gateway.worker import Worker, clear_busy_markers, is_asked_to_drain, keep_checking, open_ledger
 
 _FILE_POLL_SECONDS = 0.5
 _CENSUS_SECONDS = 1
@@ -58,6 +58,7 @@ class Supervisor:
                 config, ledger, await ledger.shelf.store.check(), self._is_ready, self._workers.publish_gauges
             )
             self._checked(self._status.health)
+            clear_busy_markers(config)
             await self._workers.start(listening)
             admin = Admin(self._status)
             await admin.start(admin_socket)
@@ -118,7 +119,7 @@ class Supervisor:
         self._files = FileWatch(old.files)  # before reading, so that a change during it is not missed
         try:
             new = await asyncio.to_thread(self._load)
-            if reasons := list(objections(old, new)):
+            if reasons := await asyncio.to_thread(list, objections(old, new)):
                 raise ConfigError("\n".join(reasons))
             tls_context(new)
             self._workers.configure(new)

@@ -15,10 +15,10 @@ from prometheus_client import multiprocess
 
 from gateway.config import Config, ConfigError
 from gateway.store import StoreError
-from gateway.supervisor import StartupError
+from gateway.supervisor import StartupError, metrics_folder
 from gateway.telemetry import log, metrics
 from gateway.telemetry.store_watch import StoreTimer
-from gateway.worker import Worker, keep_checking, open_ledger
+from gateway.worker import Worker, clear_busy_markers, keep_checking, open_ledger
 
 _READY = "ready"
 _LONGEST_PAUSE = 5
@@ -62,7 +62,7 @@ class Workers:
         self._children: dict[int, _Child] = {}
         self._keepers: list[asyncio.Task[None]] = []
         self._sends: set[asyncio.Task[None]] = set()
-        self._stopping = False
+        self._stopping = asyncio.Event()
         self._listening: socket.socket
 
     @property
@@ -87,7 +87,7 @@ class Workers:
         """Each worker does so for itself."""
 
     async def stop(self) -> None:
-        self._stopping = True
+        self._stopping.set()
         self._listening.close()
         for child in self._children.values():
             child.process.terminate()
@@ -109,7 +109,10 @@ class Workers:
 
     async def _start_child(self, number: int) -> str:
         """What went wrong, if anything."""
-        child = self._children[number] = _Child(number, self._config, self._listening)
+        try:
+            child = self._children[number] = _Child(number, self._config, self._listening)
+        except OSError as error:  # out of memory, processes or files, which may pass
+            return str(error)
         word = await _receive(child.pipe)
         child.is_ready = word == _READY
         self._update(child)
@@ -118,21 +121,31 @@ class Workers:
     async def _keep(self, number: int) -> None:
         pause, failure = 0.05, ""
         while True:
-            child, started = self._children[number], time.monotonic()
-            await _readable(child.process.sentinel)
-            child.process.join()
-            child.is_ready = False
-            child.pipe.close()
-            multiprocess.mark_process_dead(child.process.pid)  # type: ignore[no-untyped-call]
-            if self._stopping:
+            started, pid, exit_code = time.monotonic(), None, None
+            if child := self._children.get(number):
+                await self._bury(number, child)
+                pid, exit_code = child.process.pid, child.process.exitcode
+            if self._stopping.is_set():
                 return
             metrics.WORKER_RESTARTS.inc()
-            log.event("worker_died", "error", pid=child.process.pid, exit_code=child.process.exitcode, cause=failure)
+            log.event("worker_died", "error", pid=pid, exit_code=exit_code, cause=failure)
             pause = 0.05 if time.monotonic() - started > _LONGEST_PAUSE else min(pause * 2, _LONGEST_PAUSE)
-            await asyncio.sleep(pause)
-            if self._stopping:
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(self._stopping.wait(), pause)
+            if self._stopping.is_set():
                 return
             failure = await self._start_child(number)
+
+    async def _bury(self, number: int, child: _Child) -> None:
+        """Waits for its end first."""
+        await _readable(child.process.sentinel)
+        child.process.join()
+        del self._children[number]
+        child.is_ready = False
+        child.pipe.close()
+        clear_busy_markers(self._config, number)
+        with contextlib.suppress(OSError):
+            multiprocess.mark_process_dead(child.process.pid)  # type: ignore[no-untyped-call]
 
 
 def _run_child(number: int, config: Config, listening: socket.socket, pipe: Connection) -> None:
@@ -140,7 +153,8 @@ def _run_child(number: int, config: Config, listening: socket.socket, pipe: Conn
         signal.signal(ignored, signal.SIG_IGN)
     log.start(config.log.format, shared=True)
     try:
-        uvloop.run(_serve(number, config, listening, pipe))
+        with metrics_folder.joined():
+            uvloop.run(_serve(number, config, listening, pipe))
     except (StoreError, ConfigError) as error:
         with contextlib.suppress(OSError):
             pipe.send(str(error))
@@ -151,15 +165,20 @@ def _run_child(number: int, config: Config, listening: socket.socket, pipe: Conn
 async def _serve(number: int, config: Config, listening: socket.socket, pipe: Connection) -> None:
     stop = asyncio.Event()
     asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, stop.set)
+    if (file := config.store.sqlite_path) and not file.exists():  # a new, empty one would run every retry again
+        raise StoreError(f"the store {file} has been deleted; restore it, then restart")
     ledger = await open_ledger(config, StoreTimer())
     worker = Worker(config, ledger, number)
 
     async def obey() -> None:
         try:
-            pipe.send(_READY)
+            with contextlib.suppress(OSError):
+                pipe.send(_READY)
             while isinstance(order := await _receive(pipe), Config):
                 worker.configure(order)
                 log.start(order.log.format)
+        except Exception as error:
+            log.failure("reload", error)
         finally:
             stop.set()  # the supervisor is gone; or this worker could not follow it, and must be replaced
 
