@@ -32,7 +32,7 @@ class Plan(NamedTuple):
     clients: int
     minutes: float
     mutant: str | None
-    replicas: int
+    replicas: int | None
     appendfsync: str
 
 

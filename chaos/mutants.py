@@ -5,6 +5,7 @@ The patch is applied on import, because worker processes import this module afre
 
 import math
 import os
+from unittest.mock import patch
 
 VARIABLE = "CHAOS_MUTANT"
 
@@ -30,9 +31,12 @@ def _no_token_check() -> None:
 
 
 def _no_replica_wait() -> None:
-    from gateway.store.redis.markers import Markers
+    from gateway.store.redis.link import Link
 
-    Markers.acks_needed = Markers.acks_needed.getter(lambda self: 0)
+    async def confirmed(*_: object) -> bool:
+        return True
+
+    patch.object(Link, "_wait", confirmed).start()
 
 
 MUTANTS = {

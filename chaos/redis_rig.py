@@ -22,9 +22,9 @@ class Shard(NamedTuple):
 
 
 class RedisRig:
-    def __init__(self, topology: str, directory: Path, replicas: int, appendfsync: str) -> None:
+    def __init__(self, topology: str, directory: Path, replicas: int | None, appendfsync: str) -> None:
         self.topology = topology
-        self._replicas = 0 if topology == "standalone" else replicas
+        self._replicas = {"standalone": 0, "sentinel": replicas or 2, "cluster": replicas or 1}[topology]
         self._followed: dict[Node, int | None] = {}
         kind, options = {
             "standalone": (Standalone, {}),

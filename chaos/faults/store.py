@@ -97,7 +97,7 @@ def lossy_failover(stage: Stage, rng: Random) -> str:
     """The primary dies with writes that no replica has."""
     shard = stage.redis.shard(rng)
     shard.primary.relay.only = "replicas"
-    shard.primary.relay.cut()
+    shard.primary.relay.stall()  # unlike a cut, this does not show in INFO at once
     stage.sleep(rng.uniform(0.5, 1))
     return _lose_primary(stage, shard)
 
