@@ -176,7 +176,7 @@ def test_a_stale_sample_is_refused_and_still_explained(explain, issuer):
         ("/trusted -H Idempotency-Key:k -H X-User:alice --peer 127.0.0.1", "Result", "not in trusted_proxies"),
         ("/by-key -H Idempotency-Key:k -H X-Api-Key:hush", "Caller", "hidden"),
         ("/by-key -H Idempotency-Key:k -H X-Api-Key:eyJhbGciOiJub25lIn0.hush.", "Caller", "looks new for each attempt"),
-        (f"{KEYED} -b hush", "Credential", "a bare cookie"),
+        (f"{KEYED} -b 'hush; hush=='", "Credential", "a bare cookie"),
         ("/tenant -H Idempotency-Key:k -H 'X-Tenant-Id: \x1b[2J'", "Caller", r"\x1b[2J"),
     ],
 )

@@ -99,8 +99,8 @@ def _credential_parts(plan: Plan, identity: Identity) -> dict[str, list[bytes]]:
     rule, request = plan.identifier.credential, identity.request
     parts = {name.decode("latin-1"): [request.fields[name]] for name in rule.headers(request)}
     for name, value in rule.cookies(request):
-        # A cookie without `=` is all value.
-        parts.setdefault(f"cookie {name.decode('latin-1')}" if value else "a bare cookie", []).append(name + value)
+        is_named = value.strip(b"=")  # or else the name is the value, perhaps with base64's padding
+        parts.setdefault(f"cookie {name.decode('latin-1')}" if is_named else "a bare cookie", []).append(name + value)
     return parts
 
 
