@@ -24,7 +24,8 @@ class Round:
 
     @property
     def cpu_us(self) -> float:
-        return self.cpu_seconds / self.requests * 1e6
+        # The requests that wrk hung up on cost CPU too. Leaving them out would count against the slower contender.
+        return self.cpu_seconds / (self.requests + CONNECTIONS) * 1e6
 
 
 async def _store_answers(server: Server, prefix: str) -> None:
