@@ -4,6 +4,7 @@ import json
 import os
 import pty
 import re
+import select
 import subprocess
 import sys
 import time
@@ -11,7 +12,7 @@ import time
 import pytest
 
 from gateway.records import State
-from tests.support import answer, eventually, idemgw
+from tests.support import answer, idemgw
 from tests.support.gateway import COMMAND, environment
 from tests.support.operating import TOKEN, RecordsApi, complete, fail, lose, old_record, plant
 
@@ -141,7 +142,7 @@ def test_a_bulk_release_is_previewed_and_then_keeps_to_the_preview(gateway, api,
     assert (states(api, chosen), states(api, spared)) == (["released"] * 2, before)
 
 
-def test_a_large_bulk_release_logs_every_record_even_to_a_slow_reader(gateway, api, key):
+def test_a_large_bulk_release_logs_every_record_even_to_a_slow_reader(gateway, key):
     ids = plant(gateway, [old_record(f"{key}{n}", route=key) for n in range(2500)])
     assert len(json.loads(keys(gateway, "list", "--route", key, "--limit", 1200, "--json").stdout)) == 1200
     command = [
@@ -158,7 +159,7 @@ def test_a_large_bulk_release_logs_every_record_even_to_a_slow_reader(gateway, a
         gateway.config_file,
     ]
     with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, env=environment()) as process:
-        eventually(lambda: states(api, ids[:1]) == ["released"])
+        select.select([process.stderr], [], [])  # until the first line
         time.sleep(1)  # the slow reader
         result, log = process.communicate()
     assert sorted(json.loads(result)["result"]["released"]) == sorted(ids)
