@@ -80,6 +80,8 @@ class Client(Holder):
             host = (message.url.host_port_subcomponent or "").encode()
             target = message.url.raw_path_qs
             headers = ((b"Host", host), *(header for header in headers if header[0].lower() != b"host"))
+        if connection.had_large_read and _head_size(message) > connection.capacity.limits.headers:
+            raise connection.headers_too_large()
         if message.chunked and message.headers["Transfer-Encoding"].lower() != "chunked":
             raise Problem("request_invalid", "The only transfer coding accepted is chunked.")
         return make_request(message.method, target, headers, connection.peer, connection.scheme)
@@ -260,13 +262,18 @@ class Client(Holder):
             self.on_gone()
 
     def _finish(self) -> None:
-        self.on_gone = self.decorate = None
+        """aiohttp keeps this object while it discards the rest of a refused body."""
+        self.on_gone = self.decorate = self._body = self._chunks = None
 
     async def prepare(self, request: object) -> None:
         """Everything has been written by now."""
 
     async def write_eof(self) -> None:
         """Everything has been written by now."""
+
+
+def _head_size(message: RawRequestMessage) -> int:
+    return len(message.path) + sum(len(name) + len(value) + 4 for name, value in message.raw_headers)
 
 
 def _too_large(limit: int) -> Problem:
@@ -307,7 +314,7 @@ class _InlineTasks:
 
 
 class _Connection(RequestHandler):
-    __slots__ = ("_head_bytes", "_listener", "capacity", "peer", "scheme")
+    __slots__ = ("_head_bytes", "_listener", "_payload", "capacity", "had_large_read", "peer", "scheme")
 
     def __init__(self, listener: "Listener") -> None:
         limits = listener.capacity.limits
@@ -324,6 +331,8 @@ class _Connection(RequestHandler):
         )
         self._listener = listener
         self._head_bytes = 0
+        self._payload: StreamReader | None = None
+        self.had_large_read = False
         self.capacity = listener.capacity
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
@@ -342,20 +351,22 @@ class _Connection(RequestHandler):
         super().connection_lost(exc)
 
     def data_received(self, data: bytes) -> None:
-        before = self._request_count
+        """aiohttp limits each header line, but not their sum."""
+        before, in_body = self._request_count, self._upgraded or (self._payload and not self._payload.is_eof())
         super().data_received(data)
+        if self._head_bytes + len(data) > self.capacity.limits.headers:
+            self.had_large_read = True
         if self._request_count == before:
-            if self._waiter and not self._messages:  # aiohttp limits each line, but not their sum
+            if not in_body:
                 self._head_bytes += len(data)
-                if self._head_bytes > self.capacity.limits.headers:
-                    self._turn_away(self._headers_too_large())
+                if self._head_bytes > self.capacity.limits.headers and not self._close:
+                    if self._current_request or self._messages:
+                        self.close()  # pipelined: the running request is answered, and nothing more is read
+                    else:
+                        self._turn_away(self.headers_too_large())
             return
-        message = self._messages[-1][0]
-        if self._head_bytes + len(data) > self.capacity.limits.headers and isinstance(message, RawRequestMessage):
-            size = len(message.path) + sum(len(name) + len(value) + 4 for name, value in message.raw_headers)
-            if size > self.capacity.limits.headers and self._waiter:
-                self._turn_away(self._headers_too_large())
-        elif not isinstance(message, RawRequestMessage):  # aiohttp leaves the reader of a malformed body waiting
+        message, self._payload = self._messages[-1]
+        if not isinstance(message, RawRequestMessage):  # aiohttp leaves the reader of a malformed body waiting
             unfinished = [payload for _, payload in self._messages]
             for payload in [*unfinished, *([self._current_request._payload] if self._current_request else [])]:
                 if not payload.is_eof():
@@ -371,12 +382,12 @@ class _Connection(RequestHandler):
             log.failure("listener", exc or RuntimeError())
             request.abort()
         elif isinstance(exc, LineTooLong) or "Too many headers" in str(message):
-            self._refuse(request, self._headers_too_large())
+            self._refuse(request, self.headers_too_large())
         else:
             self._refuse(request, Problem("request_invalid", "The request could not be parsed."))
         return request
 
-    def _headers_too_large(self) -> Problem:
+    def headers_too_large(self) -> Problem:
         reason = f"The headers are over {self.capacity.limits.headers} bytes or {_MOST_HEADERS} lines."
         return Problem("request_too_large", reason, status=431)
 
