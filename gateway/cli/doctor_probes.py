@@ -5,6 +5,7 @@ import os
 import statistics
 import time
 from collections.abc import AsyncIterator
+from datetime import timedelta
 from pathlib import Path
 
 from gateway.config import Config
@@ -60,7 +61,7 @@ async def _examine(store: Store, config: Config) -> AsyncIterator[Finding]:
         if census.oldest_due is None:
             yield Finding("ok", "outcomes", "none is unknown")
         else:
-            text = f"{census.due} unknown, the oldest for {(census.now - census.oldest_due) / 60_000:.0f} min"
+            text = f"{census.due} unknown, the oldest for {timedelta(seconds=(census.now - census.oldest_due) // 1000)}"
             yield Finding("warning", "outcomes", text, "Settle them; start with `idemgw keys list --state unknown`.")
 
 
