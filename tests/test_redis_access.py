@@ -33,6 +33,9 @@ def test_tls_with_client_certificates_and_the_documented_acl(
     with TOPOLOGIES[topology](tmp_path, tls=authority, replicas=1, **shape) as redis:
         add_user(redis.nodes, ACL)
         store, servers = redis.store(LOGIN), redis.nodes
+        if topology == "standalone":
+            add_user(redis.nodes, [rule.replace("~idemgw:*", "~idemgw:default:*") for rule in ACL], "+select")
+            store["url"] += "/3"
         if topology == "sentinel":
             add_user(redis.sentinels, SENTINEL_ACL)
             store["sentinel"] = {"master": redis.MASTER, "username": "idemgw", "password": "SENTINEL_PASSWORD"}

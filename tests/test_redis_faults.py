@@ -95,6 +95,7 @@ def test_a_full_redis_refuses_new_keys_and_takes_outcomes(gateway, redis, backen
     assert gateway.post("/pay", key).body == old.body
     assert "is full" in gateway.wait_for_log("store_check", topic="memory")["message"]
     assert (backend.effects(key), losses(gateway)) == (2, before)
+    assert gateway.restart().post("/pay", key).replayed
 
 
 def test_a_redis_that_can_evict_is_refused_at_the_start_and_later(start_gateway, backend, tmp_path, key):

@@ -135,3 +135,15 @@ def test_the_listener_serves_tls_and_takes_up_a_renewed_certificate(start_gatewa
     with socket.create_connection(("127.0.0.1", gateway.port)):  # a handshake that never starts
         assert gateway.stop() == 0
     assert (backend.effects(key), gateway.stderr) == (1, "")
+
+
+def test_running_old_and_new_settings_in_a_chain_hands_the_records_over(start_gateway, gateway, base, backend, key):
+    def pay(through, name):
+        return through.post("/pay", f"{name}-{key}", json={"amount": 1}, headers={"Host": "shop", "X-Tenant": "a"})
+
+    before = pay(gateway, "before")
+    new = start_gateway(base | {"namespace": "new", "caller": {"header": "X-Tenant"}})
+    assert reload(gateway, base | {"upstream": new.url})["event"] == "reloaded"
+    assert pay(gateway, "before").body == before.body
+    assert pay(gateway, "during").body == pay(new, "during").body
+    assert backend.effects(key) == 2

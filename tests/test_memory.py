@@ -1,0 +1,87 @@
+"""Far more large bodies than fit, under a limit that the kernel enforces."""
+
+import gzip
+import os
+import resource
+import signal
+
+import pytest
+
+from tests.support import Backend, answer, eventually, family, in_background
+from tests.support.steps import succeed
+
+MIB = 1 << 20
+BUFFERED, BODY, CLIENTS = 16 * MIB, 4 * MIB, 48
+JSON = {"Content-Type": "application/json"}
+
+
+@pytest.fixture(scope="module")
+def gateway(start_shared_gateway, backend):
+    return start_shared_gateway({"upstream": backend.url, "limits": {"parsing": "64MiB"}})
+
+
+def test_large_uploads_answers_and_replays_at_once(start_gateway, store, key):
+    def post_all(name, **options):
+        def post(number):
+            return eventually(
+                lambda: (reply := gateway.post("/", f"{name}-{number}", **options)).code != "overloaded" and reply,
+                60,
+                0.3,
+            )
+
+        return [running.result() for running in [in_background(post, number) for number in range(CLIENTS)]]
+
+    with Backend() as backend:
+        config = store.config()
+        config["store"] = {"url": config["store"], "timeout": "30s"}
+        gateway = start_gateway({"upstream": backend.url, "limits": {"buffered": BUFFERED}, **config})
+        succeed(gateway, key)
+        resting = family.memory(gateway.pid, "VmRSS")
+        cap = family.memory(gateway.pid, "VmData") + 128 * MIB
+        assert cap - family.memory(gateway.pid, "VmData") < CLIENTS * BODY
+        resource.prlimit(gateway.pid, resource.RLIMIT_DATA, (cap, cap))
+
+        uploads = post_all("upload", body=bytes(BODY), headers={"Content-Type": "text/plain"})
+        assert {reply.status for reply in uploads} == {201}
+        backend.default = answer(201, bytes(BODY))
+        for is_replay in (False, True):
+            assert {(len(reply.body), reply.replayed) for reply in post_all("answer")} == {(BODY, is_replay)}
+        assert len(backend.journal) == 1 + 2 * CLIENTS
+    print(f"peak: {(family.memory(gateway.pid) - resting) / MIB:.0f} MiB above {resting / MIB:.0f}")
+    eventually(lambda: gateway.metric("idemgw_buffered_bytes") == 0)
+    assert (gateway.stderr, gateway.logs(level="error")) == ("", [])
+
+
+def test_a_small_request_that_would_parse_into_gigabytes_is_refused(gateway, backend, key):
+    body = gzip.compress(b"[" + b"[[[[[[[[]]]]]]]]," * 1_000_000 + b"0]", 1)
+    refused = gateway.post("/pay", key, body=body, headers=JSON | {"Content-Encoding": "gzip"})
+    assert (refused.code, backend.effects(key)) == ("request_too_large", 0)
+    assert "limits.parsing" in gateway.wait_for_log(decision="request_too_large")["cause"]
+    assert gateway.post("/pay", key, json=list(range(100_000))).status == 201
+    assert gateway.stderr == ""
+
+
+def test_small_requests_go_on_while_a_large_body_is_parsed(gateway, backend, key):
+    document = {"items": list(range(100_000)), "amount": 1}
+    first = gateway.post("/pay", key, json=document)
+    [helper] = family.helpers(gateway)
+    os.kill(helper, signal.SIGSTOP)  # parsing that takes as long as we like
+    reordered = in_background(gateway.post, "/pay", key, json=dict(reversed(document.items())))
+    eventually(lambda: gateway.metric("idemgw_buffered_bytes") > 500_000)
+    assert gateway.post("/pay", key[::-1], json={"amount": 1}).status == gateway.get("/").status == 201
+    assert not reordered.done()
+    os.kill(helper, signal.SIGCONT)
+    assert reordered.result().body == first.body
+
+
+def test_a_helper_that_dies_costs_one_retry(gateway, backend, key):
+    document = list(range(100_000))
+    assert gateway.post("/pay", key[::-1], json=document).status == 201
+    [helper] = family.helpers(gateway)
+    os.kill(helper, signal.SIGSTOP)
+    running = in_background(gateway.post, "/pay", key, json=document)
+    eventually(lambda: gateway.metric("idemgw_buffered_bytes") >= len(str(document)))
+    os.kill(helper, signal.SIGKILL)
+    assert running.result().code == "overloaded"
+    assert gateway.post("/pay", key, json=document).status == 201
+    assert backend.effects(key) == 1
