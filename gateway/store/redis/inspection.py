@@ -24,6 +24,8 @@ class Replicas(NamedTuple):
 class Inspection(NamedTuple):
     findings: list[Finding]
     replicas: Replicas
+    server: object
+    """Differs after a restart or a failover, when counts cannot be compared."""
     evictions: int
     unfit: Finding | None
     """Why no claim may be written here."""
@@ -47,7 +49,8 @@ async def inspect(client: Redis, address: Address, layout: Layout, acks: int, pa
         fix = "Point `store` at the primary, or set `store.sentinel`."
         findings.append(Finding("error", "role", f"Redis at {address} is a replica", fix))
     unfit = next((found for found in findings if found.level == "error" and found.topic != "memory"), None)
-    return Inspection(findings, await _replicas(client, facts, acks, patience), facts.get("evicted_keys", 0), unfit)
+    replicas = await _replicas(client, facts, acks, patience)
+    return Inspection(findings, replicas, facts.get("run_id"), facts.get("evicted_keys", 0), unfit)
 
 
 async def _replicas(client: Redis, facts: dict[str, Any], acks: int, patience: int) -> Replicas:

@@ -71,7 +71,8 @@ class Link(Batcher):
     async def inspect(self) -> Inspection:
         client = self._topology.client(self.address)
         inspection = await inspect(client, self.address, self._layout, self.quorum.acks, self._patience)
-        if self.inspection and inspection.evictions > self.inspection.evictions:
+        before = self.inspection
+        if before and before.server == inspection.server and before.evictions < inspection.evictions:
             self._markers.declare_loss()
         self.inspection, self._stalled = inspection, ""
         self.quorum.inspected(inspection.replicas)
