@@ -70,6 +70,8 @@ class Match(Generic[T]):
     """Escapes, dot segments and slashes normalised; letter case and `;parameters` kept."""
     folded: str
     """The path as it was compared: the same for every spelling that matches with these parameters."""
+    shown: str
+    """For logs and records: short, and without `;parameters`, where Java puts session ids."""
 
 
 def host_name(header: bytes) -> str:
@@ -150,7 +152,13 @@ class Router(Generic[T]):
             ends = _walk(self._trees[method], folded, 0)
             if found := [end for end in ends if end[1].host in ("", host)]:
                 order, pattern = min(found)
-                match = Match(self._routes[order], _parameters(pattern, segments), normal, _join(filter(None, folded)))
+                match = Match(
+                    self._routes[order],
+                    _parameters(pattern, segments),
+                    normal,
+                    _join(filter(None, folded)),
+                    re.sub(";[^/]*", "", normal)[:256],
+                )
                 if self._is_guarded(match.route):
                     return match
                 unguarded = unguarded or match

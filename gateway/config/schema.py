@@ -143,7 +143,7 @@ class Limits(Section):
     in_flight: Count = setting(8192, "Requests being handled, guarded and passed through each counted apart.")
     waiters: Count = setting(4096, "Duplicates waiting for a running request.")
     late_calls: Count = setting(1000, "Timed-out calls still listened to.")
-    buffered: Size = setting("256MiB", "Request and response bodies held in memory.")
+    buffered: Size = setting("128MiB", "Request and response bodies held in memory.")
     headers: Size = setting("64KiB", "The request line and headers together.")
     decompressed: Size = setting("32MiB", "A compressed body, once decompressed.")
     parsing: Size = setting("256MiB", "Memory for parsing one large body, in a helper process.")

@@ -49,8 +49,13 @@ def read_body(
     """`raw_digest` is the SHA-256 of `raw`, if the caller has it already."""
     plain = _decoded(rules, raw, encoding, time_for) if encoding else raw
     kind = _kind(content_type) if rules.parse == "auto" else rules.parse
-    if len(plain) > time_for and (kind != "bytes" or rules.key_sources):
+    is_slow = (
+        kind == "form" or rules.fields or rules.ignore or rules.notes or rules.key_sources
+    )  # read in Python, not C
+    if len(plain) > (time_for // 4 if is_slow else time_for) and (kind != "bytes" or rules.key_sources):
         raise TooMuchWork
+    if kind == "form" and plain[:64].lstrip()[:1] in (b"{", b"["):
+        kind = "bytes"  # JSON under curl's default type: to a backend that reads it so, `+` is no space
     document: Any = None
     canonical = b""
     try:
@@ -125,7 +130,7 @@ def _key_values(
                 document = exact_json.parse(plain, rules.json_depth, rules.number_length)[0]
             values = list(exact_json.select(document, [name]).values())
     except NotCanonical:
-        readings = exact_json.lenient_readings(plain) if place == "json" else []
+        readings = exact_json.lenient_readings(plain, rules.json_depth) if place == "json" else []
         values = [value for reading in readings for value in exact_json.compile_path(name).find(reading).values()]
     return [_key_text(value) for value in values if value is not None]
 
@@ -158,8 +163,12 @@ def _narrow_json(rules: BodyRules, document: Any) -> Any:
 
 
 def _narrow_form(rules: BodyRules, form: forms.Form) -> forms.Form:
-    names = forms.selected_names(form, rules.fields or rules.ignore)
-    return {name: value for name, value in form.items() if (name in names) == bool(rules.fields)}
+    if rules.ignore:
+        return forms.without(form, rules.ignore)
+    names = forms.selected_names(form, rules.fields)
+    if any("[][" in name for name in names):
+        names.add(forms.ORDER)
+    return {name: value for name, value in form.items() if name in names}
 
 
 def _field_digests(document: Any) -> dict[str, bytes]:

@@ -21,7 +21,7 @@ _CREDENTIAL_HEADER = re.compile(
     rb"client-(cn|dn|s-dn|san|subject|fingerprint|serial)|"
     rb"^x-(auth|consumer|amzn-oidc|amzn-mtls|authentik|endpoint-api)-|^(signature|sudo)$"
 )
-_NOT_A_CREDENTIAL = re.compile(rb"idempoten")
+_NOT_A_CREDENTIAL = re.compile(rb"idempoten|^postman-token$")  # Postman makes a new one for each send
 # Whole names: AWSELBAuthSessionCookie, NSC_AAAC and a Rails app's _gateway_session all sign somebody in.
 _INCIDENTAL_COOKIE = re.compile(
     rb"AWSALB(TG)?(CORS)?|AWSALBAPP-\d|AWSELB(CORS)?|GCLB|GCILB|ARRAffinity(SameSite)?|"

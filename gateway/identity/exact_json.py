@@ -1,7 +1,6 @@
 """JSON in a canonical form: members sorted, escapes undone, numbers by their exact decimal value."""
 
 import codecs
-import contextlib
 import json
 import re
 from collections.abc import Iterable
@@ -50,11 +49,17 @@ def parse(body: bytes, max_depth: int = 100, max_number: int = 1000) -> tuple[An
     return document, canonical
 
 
-def lenient_readings(body: bytes) -> list[Any]:
+def lenient_readings(body: bytes, max_depth: int) -> list[Any]:
     """What backends may make of JSON that is not canonical: the last of a repeated member, or the first."""
-    with contextlib.suppress(ValueError, RecursionError):
-        return [json.loads(body), json.loads(body, object_pairs_hook=lambda members: dict(reversed(members)))]
-    return []
+    try:
+        readings = [json.loads(body), json.loads(body, object_pairs_hook=lambda members: dict(reversed(members)))]
+    except ValueError:
+        return []
+    except RecursionError:
+        raise _too_deep(max_depth) from None
+    for reading in readings:
+        _check_depth(reading, max_depth)
+    return readings
 
 
 def select(document: Any, paths: Iterable[str]) -> dict[Location, Any]:

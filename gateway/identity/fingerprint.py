@@ -14,6 +14,10 @@ from gateway.routes import host_name
 DIGEST_SIZE = 12
 """Every record holds three digests. Each is only ever compared with one other, so 96 bits are ample."""
 
+_NAMES_THE_OPERATION = frozenset(
+    [b"x-http-method-override", b"x-http-method", b"x-method-override", b"x-amz-target", b"soapaction"]
+)
+"""These stand in for the method or the path, so they always count."""
 _HOST = b""
 """Stands for the host among the covered headers; it is short because every record holds it."""
 
@@ -32,7 +36,10 @@ def _host(header: bytes) -> bytes:
 def _covered(request: Request, covers: Sequence[bytes]) -> bytes:
     # No header value holds a CR or a NUL, so neither an absent header nor a boundary can be forged.
     fields = request.fields
-    return b"\r".join([fields.get(name, b"\0") if name else _host(fields.get(b"host", b"")) for name in covers])
+    values = [fields.get(name, b"\0") if name else _host(fields.get(b"host", b"")) for name in covers]
+    if not _NAMES_THE_OPERATION.isdisjoint(fields):
+        values += [b"\0%b:%b" % (name, fields[name]) for name in sorted(_NAMES_THE_OPERATION.intersection(fields))]
+    return b"\r".join(values)
 
 
 def exact_digest(request: Request, body_digest: bytes, covers: Sequence[bytes]) -> bytes:

@@ -19,6 +19,8 @@ Form = dict[str, Any]
 
 logging.getLogger("python_multipart").setLevel(logging.CRITICAL)  # its warnings quote the body
 
+ORDER = "\0order"
+"""A name that no field can have: one that starts with NUL is escaped with another."""
 _BRACKETED = re.compile(r"([^\[\]]+)((?:\[[^\[\]]*\]){1,32})")
 _LONGEST_TEXT = 4096  # a longer part is kept as its digest
 
@@ -53,13 +55,23 @@ def parse_multipart(body: bytes, content_type: bytes, max_parts: int) -> Form:
 
 def selected_names(form: Form, paths: Iterable[str]) -> set[str]:
     """A path reaches `items[0][sku]` by that very name, or as `$.items[0].sku` would in JSON."""
-    names: set[str] = set()
+    names = _bracketed_names(form, paths)
     for location in exact_json.select(form, paths):
         names.update([str(location[0])] if location else form)
-    if any("[" in name for name in form):
-        for node in exact_json.select(_nested(form), paths).values():
-            names.update(_leaves(node))
     return names
+
+
+def without(form: Form, paths: Iterable[str]) -> Form:
+    """A path that selects one of a name's values leaves the others."""
+    names = _bracketed_names(form, paths)
+    exact_json.remove(form, exact_json.select(form, paths))
+    return {name: value for name, value in form.items() if name not in names}
+
+
+def _bracketed_names(form: Form, paths: Iterable[str]) -> set[str]:
+    if not (names := [name for name in form if "[" in name]):
+        return set()
+    return {name for node in exact_json.select(_nested(names), paths).values() for name in _leaves(node)}
 
 
 def _text(raw: bytes) -> str:
@@ -73,17 +85,21 @@ def _text(raw: bytes) -> str:
     return "\0" + raw.decode("latin-1")
 
 
-def _group(pairs: Iterable[tuple[str, Any]]) -> Form:
+def _group(pairs: list[tuple[str, Any]]) -> Form:
     grouped: dict[str, list[Any]] = {}
     for name, value in pairs:
         grouped.setdefault(name, []).append(value)
+    if (
+        sum("[][" in name for name in grouped) > 1
+    ):  # Rack sorts `items[][sku]` and its fellows into items by their order
+        grouped[ORDER] = [name for name, _ in pairs if "[][" in name]
     return {name: values[0] if len(values) == 1 else values for name, values in grouped.items()}
 
 
-def _nested(form: Form) -> dict[str, Any]:
+def _nested(names: list[str]) -> dict[str, Any]:
     """The tree that PHP, Rails and qs build, with each field's flat name as its leaf."""
     root: dict[str, Any] = {}
-    for name in form:
+    for name in names:
         found = _BRACKETED.fullmatch(name)
         node = root
         for step in [found[1], *found[2][1:-1].split("][")] if found else [name]:

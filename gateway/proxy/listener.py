@@ -26,6 +26,7 @@ from gateway.proxy.capacity import Capacity, Holder
 from gateway.telemetry import log
 
 _MOST_HEADERS = 200
+_LONGEST_PATH = 8192
 _READ_AHEAD = 64 << 10
 _ONE_WRITE = 16 << 10
 _STATUS_LINES = {status: b"HTTP/1.1 %d %b\r\n" % (status, REASONS.get(status, b"")) for status in range(100, 1000)}
@@ -84,7 +85,10 @@ class Client(Holder):
             raise connection.headers_too_large()
         if message.chunked and message.headers["Transfer-Encoding"].lower() != "chunked":
             raise Problem("request_invalid", "The only transfer coding accepted is chunked.")
-        return make_request(message.method, target, headers, connection.peer, connection.scheme)
+        request = make_request(message.method, target, headers, connection.peer, connection.scheme)
+        if len(request.path) > _LONGEST_PATH:
+            raise Problem("request_too_large", f"The path is longer than {_LONGEST_PATH} bytes.", status=414)
+        return request
 
     @property
     def is_chunked(self) -> bool:

@@ -20,7 +20,6 @@ from gateway.upstream import Lost, NotSent, Upstream
 
 _GATEWAY = socket.gethostname()
 _ASK_SECONDS = 5
-_LONGEST_PATH = 256
 
 # A replay says when it was sent and that it is one, whatever the backend said.
 _without_date = header_remover(b"date", b"idempotent-replayed")
@@ -66,7 +65,7 @@ class Plan:
             identity.key,
             self.label,
             request.method,
-            match.path[:_LONGEST_PATH],
+            match.shown,
             identity.caller,
             identity.credential,
             identity.verified,
