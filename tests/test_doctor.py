@@ -7,7 +7,7 @@ import socket
 import pytest
 import yaml
 
-from gateway.cli.doctor_risks import risks
+from gateway.cli.doctor.risks import risks
 from gateway.config import load
 from tests.support import Backend, eventually, free_port, hang_up, idemgw
 from tests.support.relay import Relay

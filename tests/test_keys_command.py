@@ -252,5 +252,5 @@ def test_it_never_creates_a_store(tmp_path, backend):
 
 
 def test_it_does_not_load_the_http_server():
-    program = "import sys, gateway.cli.app, gateway.cli.keys_actions; sys.exit('aiohttp' in sys.modules)"
+    program = "import sys, gateway.cli.app, gateway.cli.keys.actions; sys.exit('aiohttp' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", program]).returncode == 0

@@ -24,10 +24,13 @@ def check(
 
     from gateway.config import ConfigError
     from gateway.config.certificates import tls_context
+    from gateway.config.checks import hidden_patterns
 
     config = settings(file, upstream=upstream, store=store, namespace=namespace)
     with failing_on(ConfigError):
         tls_context(config)
+    for warning in hidden_patterns(config.routes):
+        typer.echo(f"Warning: {warning}", err=True)
     if expand:
         routes = [{"match": route["match"], **route} for route in config.expanded]
         typer.echo(

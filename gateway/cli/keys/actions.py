@@ -26,7 +26,7 @@ from gateway.admin.inputs import (
 )
 from gateway.admin.operations import Operations, largest_answer
 from gateway.admin.views import BulkResult, Page, RecordView
-from gateway.cli import keys_output as output
+from gateway.cli.keys import output
 from gateway.cli.options import fail
 from gateway.config import Config
 from gateway.ledger import Ledger, Shelf

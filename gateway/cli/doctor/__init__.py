@@ -28,8 +28,8 @@ def doctor(
     """Test the store and the backends, and look for risky settings. It writes no record and sends no request."""
     import asyncio
 
-    from gateway.cli.doctor_probes import probe_backends, probe_store
-    from gateway.cli.doctor_risks import risks
+    from gateway.cli.doctor.probes import probe_backends, probe_store
+    from gateway.cli.doctor.risks import risks
     from gateway.config import ConfigError
     from gateway.config.certificates import tls_context
 

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 
 import typer
 
-from gateway.cli.explain_findings import Finding, verdict
+from gateway.cli.explain.findings import Finding, verdict
 from gateway.identity import Identity, record_id
 from gateway.identity.fingerprint import differing_fields
 from gateway.problems import Problem

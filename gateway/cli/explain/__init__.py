@@ -51,9 +51,9 @@ def explain(
     """
     import asyncio
 
-    from gateway.cli.explain_findings import examine
-    from gateway.cli.explain_samples import BadSample, Sample, from_flags
-    from gateway.cli.explain_text import show
+    from gateway.cli.explain.findings import examine
+    from gateway.cli.explain.samples import BadSample, Sample, from_flags
+    from gateway.cli.explain.text import show
 
     each = [context.params]
     if (rest := context.meta.pop(_SECOND, None)) is not None:

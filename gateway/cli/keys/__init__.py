@@ -1,4 +1,4 @@
-"""`idemgw keys`: the options. keys_actions does the work."""
+"""`idemgw keys`: the options. `actions` does the work."""
 
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -8,7 +8,7 @@ import typer
 from gateway.cli.options import ConfigFile, Namespace, StoreUrl, UpstreamUrl, fail, settings
 
 if TYPE_CHECKING:
-    from gateway.cli.keys_actions import Session
+    from gateway.cli.keys.actions import Session
 
 keys = typer.Typer(help="Look at records and settle them, straight on the store.", no_args_is_help=True)
 
@@ -37,7 +37,7 @@ def _session(
     file: Path | None, upstream: str | None, store: str | None, namespace: str | None, as_json: bool
 ) -> "Session":
     config = settings(file, upstream=upstream, store=store, namespace=namespace)
-    from gateway.cli.keys_actions import Session
+    from gateway.cli.keys.actions import Session
 
     return Session(config, as_json)
 
