@@ -13,6 +13,7 @@ HOP_BY_HOP = frozenset(
     b"connection keep-alive proxy-connection te trailer transfer-encoding upgrade expect "
     b"proxy-authenticate proxy-authorization".split()
 )
+FRAMING = HOP_BY_HOP | {b"content-length"}
 # A client's own record id would defeat a backend's unique constraint. CGI-style servers read `_` as `-`.
 _NOT_FORWARDED = HOP_BY_HOP | {b"idempotency-record", b"idempotency_record"}
 REPEAT = b"\n"
@@ -33,6 +34,10 @@ class Request(msgspec.Struct, gc=False):
     peer: str = ""
     scheme: bytes = b"http"
     body: bytes = b""
+
+    @property
+    def request_id(self) -> str:
+        return self.fields.get(b"x-request-id", b"")[:128].decode("latin-1")
 
     @property
     def query(self) -> str:

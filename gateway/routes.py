@@ -4,6 +4,7 @@ import re
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from functools import lru_cache
+from itertools import zip_longest
 from typing import Generic, TypeVar
 from urllib.parse import quote, unquote
 
@@ -54,6 +55,17 @@ class Pattern:
             else:
                 segments.append(_fold(_decode(segment)))
         return cls(f"{method} {words[1]}", method, host.lower().rstrip("."), tuple(segments), tuple(names))
+
+    def covers(self, other: "Pattern") -> bool:
+        """Whether every request that matches `other` matches this too."""
+        if self.method != other.method or self.host not in ("", other.host):
+            return False
+        for mine, theirs in zip_longest(self.segments, other.segments):
+            if mine == _REST:
+                return True
+            if mine != theirs and (mine != _ONE or theirs in (None, _REST)):
+                return False
+        return True
 
     def sample_path(self) -> str:
         """A path that this pattern matches."""
@@ -108,8 +120,8 @@ def _readings(path: str) -> Iterator[list[str]]:
     yield _resolve_dots(segments)
     if re.search(r"[%\\;]|/\.", path):
         yield segments  # routers that take `..` for a parameter's value
-        for spelled in (path, _decode(path).replace("\\", "/")):  # WSGI decodes before it splits; IIS reads `\` as `/`
-            parts = [_decode(part) for part in spelled.split("/")] if spelled is path else spelled.split("/")
+        # WSGI decodes before it splits, and IIS reads `\` as `/`.
+        for parts in ([_decode(part) for part in path.split("/")], _decode(path).replace("\\", "/").split("/")):
             yield _resolve_dots(part for part in parts if _fold(part))
             yield [part for part in _resolve_dots(parts) if _fold(part)]  # `..` removes an empty segment too
 

@@ -14,8 +14,11 @@ def gateway(start_shared_gateway, backend):
         {"match": "POST /ignoring", "fingerprint": {"ignore": "$.items[0]"}},
         {"match": "POST /selecting", "fingerprint": {"fields": "$.i"}},
         {"match": "POST /anywhere", "key": {"json": "$..id"}},
+        {"match": "POST /parts", "key": {"parts": [{"form": "csrf"}, "fingerprint"]}},
     ]
-    return start_shared_gateway({"upstream": backend.url, "routes": routes})
+    return start_shared_gateway(
+        {"upstream": backend.url, "defaults": {"fingerprint": {"headers": "X-Region"}}, "routes": routes}
+    )
 
 
 @pytest.mark.parametrize(
@@ -66,3 +69,14 @@ def test_nesting_is_limited_in_json_that_only_lenient_parsers_read(gateway):
 
 def test_a_very_long_path_is_refused(gateway, key):
     assert gateway.post("/%41" + "/a" * 5000, key).status == 414
+
+
+def test_a_route_that_narrows_the_body_keeps_the_headers_from_defaults(gateway, key):
+    gateway.post("/selecting", key, json={"i": 1}, headers={"X-Region": "eu"})
+    assert gateway.post("/selecting", key, json={"i": 1}, headers={"X-Region": "us"}).code == "key_reused"
+
+
+def test_a_key_part_that_is_no_id_is_not_logged(gateway):
+    gateway.post("/parts", body="csrf=hunter2", headers=FORM)
+    assert eventually(lambda: [line for line in gateway.logs() if line.get("path") == "/parts"])
+    assert "hunter2" not in str(gateway.logs())

@@ -1,13 +1,13 @@
 """Mistakes that only show when settings are read together."""
 
 import base64
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from itertools import takewhile
 
 from gateway.config.route import PLACEHOLDER, Reconcile, Route
 from gateway.config.schema import Settings
-from gateway.messages import HOP_BY_HOP
-
-_FRAMING = HOP_BY_HOP | {b"content-length"}
+from gateway.messages import FRAMING
+from gateway.routes import Pattern
 
 Fault = tuple[tuple[str, ...], str]
 """The setting to point at, and what to say."""
@@ -48,6 +48,19 @@ def route_faults(route: Route, settings: Settings | None) -> Iterator[Fault]:
         yield from _reconcile_faults(route, route.reconcile)
 
 
+def hidden_patterns(routes: Sequence[Route]) -> Iterator[str]:
+    """First match wins, so this is allowed; but the hidden route's settings never apply."""
+    earlier: dict[tuple[str, ...], list[Pattern]] = {}
+    for route in routes:
+        for pattern in route.match:
+            # Only one that starts the same, or with a parameter, can cover it.
+            start = tuple(takewhile(lambda segment: "/" not in segment, pattern.segments))
+            rivals = (rival for length in range(len(start) + 1) for rival in earlier.get(start[:length], ()))
+            if hider := next((rival for rival in rivals if rival not in route.match and rival.covers(pattern)), None):
+                yield f"{pattern.text} never matches, because {hider.text} comes first; move it up, or remove it"
+            earlier.setdefault(start, []).append(pattern)
+
+
 def standard_secret(text: str) -> bytes:
     if key := base64.b64decode(text.removeprefix("whsec_") + "=="):  # senders may leave the padding out
         return key
@@ -71,7 +84,7 @@ def _reconcile_faults(route: Route, rule: Reconcile) -> Iterator[Fault]:
             yield ("reconcile",), f"{{{name}}} could mean two things; rename the path parameter"
     if set(PLACEHOLDER.sub("", rule.ask)) & set("{}#"):
         yield ("reconcile", "ask"), "`ask` has a stray brace or a `#`; write {name}, or escape it as %7B, %7D or %23"
-    if framing := sorted(name for name in rule.headers if name.lower().encode() in _FRAMING):
+    if framing := sorted(name for name in rule.headers if name.lower().encode() in FRAMING):
         yield ("reconcile", "headers"), f"the gateway sets {framing[0]} itself; remove it"
     if not compared - {"caller"}:
         yield (

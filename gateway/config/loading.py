@@ -174,15 +174,18 @@ def _route_tables(top: Table, complaints: list[Complaint]) -> Iterator[Table]:
         bundle = preset({**defaults, **own})
         table.overlay(bundle)
         table.overlay(own)
-        if "fingerprint" in bundle and isinstance(own.get("fingerprint"), Table):
-            table["fingerprint"] = _refined(bundle["fingerprint"], own["fingerprint"])
+        inherited = bundle.get("fingerprint", defaults.get("fingerprint"))
+        if isinstance(inherited, dict) and isinstance(own.get("fingerprint"), Table):
+            table["fingerprint"] = _refined(inherited, own["fingerprint"])
         yield table
 
 
-def _refined(preset_rules: dict[str, Any], own: Table) -> Table:
-    """Ignoring one more field must not undo the rest of a preset's fingerprint, which replay protection rests on."""
+def _refined(inherited: dict[str, Any], own: Table) -> Table:
+    """Narrowing the body must not drop inherited headers, nor what a preset's replay protection rests on."""
     rules = Table(own.place)
-    rules.overlay({name: value for name, value in preset_rules.items() if name != "ignore" or "fields" not in own})
+    rules.overlay(inherited)
+    for name in ("fields", "ignore") if own.keys() & {"fields", "ignore"} else ():
+        rules.pop(name, None)
     rules.overlay(own)
     return rules
 

@@ -128,7 +128,7 @@ class Origin(NamedTuple):
 def split_url(text: str, *schemes: str) -> SplitResult | None:
     with contextlib.suppress(ValueError):  # its message could quote a password
         url = urlsplit(text)
-        if url.scheme in schemes and url.hostname and url.port != 0 and " " not in url.hostname:
+        if url.scheme in schemes and url.hostname and url.port != 0 and b" " not in url.hostname.encode("idna"):
             return url
     return None
 

@@ -2,7 +2,7 @@
 
 import ipaddress
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import lru_cache
 
 from gateway.config import Route
@@ -81,6 +81,18 @@ def shared_if_unstable(name: bytes) -> bytes:
     return b"" if _PER_ATTEMPT.search(name) else name
 
 
+class _Memo(dict[bytes, bool]):
+    """Bounded in count and length, since clients choose the names."""
+
+    def __init__(self, check: Callable[[bytes], bool]) -> None:
+        self._check = check
+
+    def __missing__(self, name: bytes) -> bool:
+        if len(self) >= 256:
+            self.clear()
+        return self.setdefault(name, self._check(name)) if len(name) <= 64 else self._check(name)
+
+
 class CredentialRule:
     def __init__(self, route: Route, key_headers: set[bytes]) -> None:
         caller = route.caller
@@ -88,7 +100,7 @@ class CredentialRule:
         self._caller_header = caller.header.lower().encode() if caller and caller.header else b""
         self._caller_cookie = caller.cookie.encode() if caller and caller.cookie else b""
         self._key_headers = key_headers
-        self._counts = lru_cache(1024)(self._check_header)
+        self._counts = _Memo(self._check_header).__getitem__
 
     def headers(self, request: Request) -> list[bytes]:
         return sorted(filter(self._counts, request.fields))

@@ -16,7 +16,7 @@ from gateway.problems import Problem
 _QUOTED = re.compile(r'"((?:[ !#-\[\]-~]|\\["\\])*)"')  # RFC 9651 section 3.3.3
 _LONGEST = 255
 _LONGEST_LABEL = 200
-_DELIVERY_HEADER = re.compile("(?i)idempoten|delivery|[-_]id$")
+_NAMES_AN_ID = re.compile(r"(?i)^(?!.*sess).*(idempoten|delivery|(\b|_)id\W*$)")  # any other part could be a secret
 
 
 def parse_key(text: str | None) -> str:
@@ -43,7 +43,7 @@ class Source:
         self.query = rule.query
         self._is_part = isinstance(rule, KeyPart)
         self.in_body = ("json", rule.json_path) if rule.json_path else ("form", rule.form) if rule.form else None
-        self.is_id = not self.cookie and all(map(_DELIVERY_HEADER.search, rule.header))
+        self.is_id = all(map(_NAMES_AN_ID.match, rule.header or [rule.json_path or rule.form or rule.query or ""]))
         if rule.header:
             self.place = f"the {rule.header[0]} header"
         elif self.in_body:

@@ -11,6 +11,7 @@ from msgspec.structs import replace
 from gateway.identity import Identity
 from gateway.ledger.shelf import Found, Shelf
 from gateway.ledger.waiting import Waiting
+from gateway.problems import Problem
 from gateway.records import Record, State, states
 from gateway.records.codec import Unreadable, stamp
 from gateway.records.record import new_token
@@ -54,6 +55,7 @@ class Ledger:
         self.waiting = Waiting(shelf)
         self.most_waiters = most_waiters
         self.draining = False
+        self._contested: set[bytes] = set()
         self.pending_writes: set[asyncio.Task[None]] = set()
 
     async def claim(
@@ -61,7 +63,7 @@ class Ledger:
     ) -> Claim | Standing:
         """Writes first, and reads only by being refused, unless the caller has `found` the record already.
 
-        Raises StoreError, Unreadable or NotClaiming.
+        Raises StoreError, Unreadable, NotClaiming or Problem.
         """
         id, wanted, waited = identity.id, claim, 0.0
         if found is None and self.draining and not already_sent:
@@ -69,7 +71,7 @@ class Ledger:
         for _ in range(_MOST_CONFLICTS):
             if found is not None:
                 verdict = states.judge(found.record, found.now, identity)
-                while verdict is Verdict.WAIT and waited < wait and self.waiting.count < self.most_waiters:
+                while waited < wait and self._should_wait(id, verdict):
                     started = time.monotonic()
                     changed = await self.waiting.change(id, found.version, wait - waited)
                     waited += time.monotonic() - started
@@ -84,6 +86,8 @@ class Ledger:
                 if self.draining and not already_sent:
                     raise NotClaiming
                 wanted = states.reclaim(found.record, claim) if found.record else claim
+                if waited:
+                    self._contested.add(id)
             # Taken before the store stamps the claim, so the holder's deadline always comes before the lease's end.
             deadline = time.monotonic() + claim.timeout / 1000
             version = new_token()
@@ -95,11 +99,19 @@ class Ledger:
                     phantom = Claim(id, wanted, Found(wanted, version, found.now if found else 0), 0)
                     self._keep_trying(phantom, Outcome(Event.NOT_SENT, cause="claim_unconfirmed"), new_token())
                 raise
+            finally:
+                if waited:
+                    self._contested.discard(id)
             if seen.swapped:
                 stamp(wanted, seen.now)
                 return Claim(id, wanted, Found(wanted, version, seen.now), deadline, waited)
             found = self.shelf.found(id, seen)
-        raise StoreError("the record keeps changing")
+        raise Problem("in_progress")  # others keep claiming it first, which says nothing against the store
+
+    def _should_wait(self, id: bytes, verdict: Verdict) -> bool:
+        """When a release wakes many waiters, one of them tries to claim and the others wait again."""
+        is_taken = verdict is Verdict.WAIT or (verdict is Verdict.RUN and id in self._contested)
+        return is_taken and self.waiting.count < self.most_waiters
 
     async def conclude(self, claim: Claim, outcome: Outcome) -> None:
         """Never raises. If the store is down, the write goes on in the background until it lands."""

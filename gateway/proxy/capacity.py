@@ -5,9 +5,11 @@ from collections.abc import Coroutine
 from typing import Any
 
 from gateway.config.schema import Limits
+from gateway.problems import Problem
 from gateway.telemetry import log
 
 _SMALL = 64 << 10
+_OVERDRAFT_SECONDS = 5
 
 
 class Holder:
@@ -42,11 +44,20 @@ class Capacity:
         self.buffered += size
         return True
 
+    def patience(self, holder: Holder) -> float:
+        """How long a client may take to accept its answer. Other answers queue behind an overdraft."""
+        seconds = self.limits.client_timeout
+        return min(seconds, _OVERDRAFT_SECONDS) if self._overdrawn is holder else seconds
+
     def release(self, holder: Holder) -> None:
         self.buffered -= holder.held
         holder.held = 0
         if self._overdrawn is holder:
             self._overdrawn = None
+
+
+def no_room() -> Problem:
+    return Problem("overloaded", "The gateway is holding as many bodies as it may.")
 
 
 def run_detached(work: Coroutine[Any, Any, None], tasks: set[asyncio.Task[None]]) -> None:

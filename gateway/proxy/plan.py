@@ -51,7 +51,7 @@ class Plan:
         fields = request.fields
         detail = Detail(_GATEWAY)
         if b"x-request-id" in fields:
-            detail.request_id = fields[b"x-request-id"][:128].decode("latin-1")
+            detail.request_id = request.request_id
         if self.route.reconcile:
             detail.host = fields.get(b"host", b"")[:255].decode("latin-1")
             # Percent-encoded, as a path can hold bytes that are not text.

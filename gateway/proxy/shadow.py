@@ -115,8 +115,7 @@ class Shadow:
         except Problem as problem:
             report.would_be, report.cause = "passed" if is_forwarded(problem, plan) else problem.code, problem.cause
         except (StoreError, Unreadable) as error:
-            forwards = plan.route.on_store_error == "forward" and isinstance(error, StoreError)
-            report.would_be, report.cause = "passed" if forwards else "store_unavailable", str(error)
+            report.would_be, report.cause = "passed" if is_forwarded(error, plan) else "store_unavailable", str(error)
         finally:
             await copy.forwarded.wait()
             self._capacity.release(copy)

@@ -11,6 +11,7 @@ from gateway import __version__
 from gateway.admin import Admin, Status
 from gateway.config import Config, ConfigError
 from gateway.config.certificates import tls_context
+from gateway.config.checks import hidden_patterns
 from gateway.config.values import Address
 from gateway.ledger import Ledger
 from gateway.reconcile import Reconciler
@@ -79,6 +80,7 @@ class Supervisor:
                 workers=self._count,
                 pid=os.getpid(),
             )
+            _warn_of_hidden_routes(config)
             await self._stop.wait()
             log.event("draining", seconds=self._config.drain_seconds)
             await self._workers.stop()
@@ -145,6 +147,12 @@ class Supervisor:
         metrics.RELOADS.labels("applied").inc()
         metrics.RELOAD_OK.set(1)
         log.event("reloaded", hash=new.digest, routes=len(new.routes))
+        _warn_of_hidden_routes(new)
+
+
+def _warn_of_hidden_routes(config: Config) -> None:
+    for warning in hidden_patterns(config.routes):
+        log.event("route_hidden", "warning", message=warning)
 
 
 def _address(listening: socket.socket) -> str:

@@ -9,7 +9,8 @@ from collections.abc import Callable
 
 import httptools
 
-from gateway.upstream.exchange import FRAMING, Exchange, NotSent
+from gateway.messages import FRAMING
+from gateway.upstream.exchange import Exchange, NotSent
 
 IDLE_SECONDS = 1.0
 """Well below the keep-alive of common servers, the shortest of which is gunicorn's 2 s."""

@@ -4,9 +4,8 @@ import asyncio
 import re
 from typing import Protocol
 
-from gateway.messages import HOP_BY_HOP, REASONS, Answer, tokens
+from gateway.messages import REASONS, Answer, tokens
 
-FRAMING = HOP_BY_HOP | {b"content-length"}
 _CONTROLS = bytes([*range(9), *range(10, 32), 127])
 _CONTROLS_AS_SPACES = bytes.maketrans(_CONTROLS, b" " * len(_CONTROLS))
 _WRITABLE = re.compile(rb"[!#$%&'*+.^_`|~0-9A-Za-z-]+: ")

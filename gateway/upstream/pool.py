@@ -18,6 +18,11 @@ _MOST_IDLE = 8192
 _LARGEST_FETCHED = 10 << 20
 
 
+def may_share(request: Request) -> bool:
+    """NTLM and Negotiate sign in the connection, so whoever used it next would act as this caller."""
+    return request.fields.get(b"authorization", b"")[:4].lower() not in (b"ntlm", b"nego")
+
+
 class Upstream:
     def __init__(self, origin: Origin, ca: Path | None = None) -> None:
         self.origin = origin
@@ -48,8 +53,9 @@ class Upstream:
             raise NotSent("tls", f"TLS to {origin} failed: {getattr(error, 'verify_message', error.reason)}") from None
         except TimeoutError:
             raise NotSent("connect_timeout", f"{origin} did not accept a connection in time") from None
-        except OSError as error:
-            reason = os.strerror(error.errno) if error.errno and error.errno > 0 else error
+        except (OSError, ValueError, RuntimeError) as error:
+            code = getattr(error, "errno", None)
+            reason = os.strerror(code) if code and code > 0 else error
             raise NotSent("refused", f"cannot connect to {origin}: {reason}") from None
         return connection
 
@@ -76,10 +82,9 @@ class Upstream:
     ) -> Answer:
         """A question of the gateway's own. Raises NotSent or Lost."""
         deadline = time.monotonic() + seconds
+        request = make_request("GET", target, headers, peer, scheme)
         connection = self.idle_connection() or await self.connect(deadline)
-        exchange = connection.send(
-            "GET", self.head(make_request("GET", target, headers, peer, scheme), b""), b"", deadline
-        )
+        exchange = connection.send("GET", self.head(request, b""), b"", deadline, keep=may_share(request))
         try:
             await exchange.read(_LARGEST_FETCHED, deadline)
             if not exchange.complete:

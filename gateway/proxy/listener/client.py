@@ -1,36 +1,29 @@
-"""aiohttp's server faces the clients. This is the only module that knows it; the rest sees a `Client`.
-
-aiohttp parses, keeps connections alive and runs each handler in a task that a disconnect does not cancel. Its request
-and response classes are not used: they decode headers, add their own, and cannot write bytes that are not UTF-8.
-"""
+"""One request from a client, and the way back."""
 
 import asyncio
 import socket
-import ssl
-import sys
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator, Callable
 from email.utils import formatdate
 from functools import lru_cache
-from typing import Any
+from typing import TYPE_CHECKING
 
 from aiohttp import web
 from aiohttp.http import HttpProcessingError, HttpVersion11, RawRequestMessage
-from aiohttp.http_exceptions import LineTooLong
 from aiohttp.streams import StreamReader
-from aiohttp.web_protocol import RequestHandler
 
 from gateway.messages import REASONS, Answer, Request, make_request
 from gateway.problems import Problem
-from gateway.proxy.capacity import Capacity, Holder
-from gateway.telemetry import log
+from gateway.proxy.capacity import Capacity, Holder, no_room
 
-_MOST_HEADERS = 200
+if TYPE_CHECKING:
+    from gateway.proxy.listener.server import Connection
+
 _LONGEST_PATH = 8192
-_READ_AHEAD = 64 << 10
+READ_AHEAD = 64 << 10
 _ONE_WRITE = 16 << 10
-_STATUS_LINES = {status: b"HTTP/1.1 %d %b\r\n" % (status, REASONS.get(status, b"")) for status in range(100, 1000)}
-_BODY_FAULTS = (HttpProcessingError, web.RequestPayloadError)
+STATUS_LINES = {status: b"HTTP/1.1 %d %b\r\n" % (status, REASONS.get(status, b"")) for status in range(100, 1000)}
+BODY_FAULTS = (HttpProcessingError, web.RequestPayloadError)
 
 
 class Gone(Exception):
@@ -61,9 +54,7 @@ class Client(Holder):
     _invited = _chunking = False
     _task: object
 
-    def __init__(
-        self, message: RawRequestMessage, payload: StreamReader, connection: "_Connection", *_: object
-    ) -> None:
+    def __init__(self, message: RawRequestMessage, payload: StreamReader, connection: "Connection", *_: object) -> None:
         self._message = message
         self._payload = payload
         self._connection = connection
@@ -118,7 +109,7 @@ class Client(Holder):
         if len(body) > limit:
             raise _too_large(limit)
         if body and not self.held and not capacity.hold(self, len(body)):
-            raise _no_room()
+            raise no_room()
         return body
 
     async def stream_body(self, idle_seconds: float) -> AsyncIterator[bytes]:
@@ -133,13 +124,13 @@ class Client(Holder):
         if declared > limit:
             raise _too_large(limit)
         if not capacity.has_room(self, declared):
-            raise _no_room()
+            raise no_room()
         self._chunks = chunks = []
         started = time.monotonic()
         while chunk := await self._next_chunk(started + capacity.limits.client_timeout):
             chunks.append(chunk)
             if not capacity.hold(self, len(chunk)):
-                raise _no_room()
+                raise no_room()
             if self.held > limit:
                 raise _too_large(limit)
         self._body, self._chunks, self.waited = b"".join(chunks), None, time.monotonic() - started
@@ -158,7 +149,7 @@ class Client(Holder):
                 return await self._payload.readany()
         except TimeoutError:
             raise Problem("request_timeout", "The body did not arrive in time.") from None
-        except _BODY_FAULTS:
+        except BODY_FAULTS:
             raise Problem("request_invalid", "The body's chunked framing is broken.") from None
         except (OSError, RuntimeError):
             raise Gone from None
@@ -207,9 +198,9 @@ class Client(Holder):
         """From here on, `stream_body` and `send` carry the raw bytes of the WebSocket."""
         self.status, self.keep_alive, self._invited = 101, False, True
         self._write(
-            _STATUS_LINES[101] + answer.head + b"Connection: Upgrade\r\nUpgrade: websocket\r\n\r\n" + answer.body
+            STATUS_LINES[101] + answer.head + b"Connection: Upgrade\r\nUpgrade: websocket\r\n\r\n" + answer.body
         )
-        self._payload = StreamReader(self._connection, _READ_AHEAD, loop=asyncio.get_running_loop())
+        self._payload = StreamReader(self._connection, READ_AHEAD, loop=asyncio.get_running_loop())
         self._connection.set_parser(_Tunnel(self._payload))  # type: ignore[arg-type]
 
     @property
@@ -249,7 +240,7 @@ class Client(Holder):
             added += b"Connection: close\r\n"
         elif message.version < HttpVersion11:
             added += b"Connection: keep-alive\r\n"
-        line = b"HTTP/1.1 %d %b\r\n" % (status, answer.reason) if answer.reason else _STATUS_LINES[status]
+        line = b"HTTP/1.1 %d %b\r\n" % (status, answer.reason) if answer.reason else STATUS_LINES[status]
         return b"%b%b%b\r\n" % (line, head, added)
 
     def _write(self, data: bytes) -> None:
@@ -284,10 +275,6 @@ def _too_large(limit: int) -> Problem:
     return Problem("request_too_large", f"The body is larger than {limit} bytes.")
 
 
-def _no_room() -> Problem:
-    return Problem("overloaded", "The gateway is holding as many bodies as it may.")
-
-
 class _Tunnel:
     """Stands where aiohttp would put its WebSocket parser."""
 
@@ -298,143 +285,3 @@ class _Tunnel:
     def feed_data(self, data: bytes) -> tuple[bool, bytes]:
         self._reader.feed_data(data)
         return False, b""
-
-
-class _InlineTasks:
-    """An event loop, except that a task that is awaited at once simply runs in the task that awaits it.
-
-    aiohttp starts a task for each request only to give it its own context variables, which we do not use. From Python
-    3.12 it starts that task eagerly; before, it costs two turns of the loop.
-    """
-
-    def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
-        self._loop, self.create_future, self.time = loop, loop.create_future, loop.time
-
-    def create_task(self, work: Awaitable[Any]) -> Awaitable[Any]:
-        return work
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._loop, name)
-
-
-class _Connection(RequestHandler):
-    __slots__ = ("_head_bytes", "_listener", "_payload", "capacity", "had_large_read", "peer", "scheme")
-
-    def __init__(self, listener: "Listener") -> None:
-        limits = listener.capacity.limits
-        super().__init__(
-            listener.server,
-            loop=asyncio.get_running_loop(),
-            keepalive_timeout=limits.keep_alive,
-            access_log=None,  # type: ignore[arg-type]
-            auto_decompress=False,
-            max_line_size=limits.headers,
-            max_field_size=limits.headers,
-            max_headers=_MOST_HEADERS,
-            read_bufsize=_READ_AHEAD,
-        )
-        self._listener = listener
-        self._head_bytes = 0
-        self._payload: StreamReader | None = None
-        self.had_large_read = False
-        self.capacity = listener.capacity
-
-    def connection_made(self, transport: asyncio.BaseTransport) -> None:
-        super().connection_made(transport)
-        if sys.version_info < (3, 12):
-            self._loop = _InlineTasks(self._loop)  # type: ignore[assignment]
-        self.peer: str = (transport.get_extra_info("peername") or [""])[0]
-        self.scheme = b"https" if transport.get_extra_info("sslcontext") else b"http"
-        self._listener.connections += 1
-        if self._listener.connections > self.capacity.limits.connections:
-            self._turn_away(Problem("overloaded", "The gateway has as many connections as it may."))
-
-    def connection_lost(self, exc: BaseException | None) -> None:
-        if self._manager:
-            self._listener.connections -= 1
-        super().connection_lost(exc)
-
-    def data_received(self, data: bytes) -> None:
-        """aiohttp limits each header line, but not their sum."""
-        before, in_body = self._request_count, self._upgraded or (self._payload and not self._payload.is_eof())
-        super().data_received(data)
-        if self._head_bytes + len(data) > self.capacity.limits.headers:
-            self.had_large_read = True
-        if self._request_count == before:
-            if not in_body:
-                self._head_bytes += len(data)
-                if self._head_bytes > self.capacity.limits.headers and not self._close:
-                    if self._current_request or self._messages:
-                        self.close()  # pipelined: the running request is answered, and nothing more is read
-                    else:
-                        self._turn_away(self.headers_too_large())
-            return
-        message, self._payload = self._messages[-1]
-        if not isinstance(message, RawRequestMessage):  # aiohttp leaves the reader of a malformed body waiting
-            unfinished = [payload for _, payload in self._messages]
-            for payload in [*unfinished, *([self._current_request._payload] if self._current_request else [])]:
-                if not payload.is_eof():
-                    payload.set_exception(web.RequestPayloadError())
-        self._head_bytes = 0
-
-    def handle_error(
-        self, request: Any, status: int = 500, exc: BaseException | None = None, message: object = None
-    ) -> Any:
-        """aiohttp's own would quote the offending bytes, which can be a credential, to the client and the log."""
-        request.keep_alive = False
-        if status != 400:
-            log.failure("listener", exc or RuntimeError())
-            request.abort()
-        elif isinstance(exc, LineTooLong) or "Too many headers" in str(message):
-            self._refuse(request, self.headers_too_large())
-        else:
-            self._refuse(request, Problem("request_invalid", "The request could not be parsed."))
-        return request
-
-    def headers_too_large(self) -> Problem:
-        reason = f"The headers are over {self.capacity.limits.headers} bytes or {_MOST_HEADERS} lines."
-        return Problem("request_too_large", reason, status=431)
-
-    def _refuse(self, client: Client, problem: Problem) -> None:
-        self._listener.on_refusal(problem)
-        client.refuse(problem)
-
-    def _turn_away(self, problem: Problem) -> None:
-        """Before there is a request. Reading goes on for a moment, since a reset could destroy the answer."""
-        self._listener.on_refusal(problem)
-        answer, self._close = problem.answer(), True
-        self._messages.clear()
-        if transport := self.transport:
-            head = _STATUS_LINES[answer.status] + answer.head + b"Content-Length: %d\r\n" % len(answer.body)
-            transport.write(head + b"Connection: close\r\n\r\n" + answer.body)
-            if self._task_handler:
-                self._task_handler.cancel()
-            self.transport = None  # or the cancelled task would close it at once
-            asyncio.get_running_loop().call_later(0.5, transport.close)
-
-
-class Listener:
-    def __init__(
-        self, handle: Callable[[Client], Awaitable[Client]], on_refusal: Callable[[Problem], None], capacity: Capacity
-    ) -> None:
-        self.server = web.Server(handle, request_factory=Client)  # type: ignore[arg-type]
-        self.on_refusal = on_refusal
-        self.capacity = capacity
-        self.connections = 0
-        self._accepting: asyncio.Server | None = None
-
-    async def start(self, listening: socket.socket, tls: ssl.SSLContext | None) -> None:
-        loop = asyncio.get_running_loop()
-        self._accepting = await loop.create_server(lambda: _Connection(self), sock=listening, ssl=tls, backlog=4096)
-
-    def stop_accepting(self) -> None:
-        if self._accepting:
-            self._accepting.close()
-
-    async def close(self) -> None:
-        """Gives what has been written a moment to leave."""
-        for connection in self.server.connections:
-            connection.force_close()
-        give_up_at = time.monotonic() + 1
-        while self.connections and time.monotonic() < give_up_at:
-            await asyncio.sleep(0.01)

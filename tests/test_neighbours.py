@@ -1,0 +1,75 @@
+"""What one client does must not cost another its answer, its identity or its guarantee."""
+
+import collections
+
+import pytest
+
+from tests.support import answer, eventually, idemgw
+
+
+def test_a_crowd_on_one_key_is_not_taken_for_a_store_outage(start_gateway, backend, redis_server, key):
+    defaults = {"on_store_error": "forward", "wait": "60s"}
+    gateway = start_gateway({"upstream": backend.url, "store": redis_server.url, "defaults": defaults})
+    backend.on(key, *[answer(429, acted=False)] * 230)
+    wires = [gateway.connect(90) for _ in range(260)]
+    for wire in wires:
+        wire.send(gateway.encode("POST", "/pay", key))
+    statuses = collections.Counter(wire.reply().status for wire in wires)
+    for wire in wires:
+        wire.close()
+    assert statuses[429] == 230
+    assert backend.effects(key) == 1
+
+
+def test_a_stalled_download_gives_its_memory_back(start_gateway, backend, key):
+    gateway = start_gateway(
+        {"upstream": backend.url, "defaults": {"max_response": "8MiB"}, "limits": {"client_timeout": "1s"}}
+    )
+    backend.on(key, answer(200, bytes(40 << 20)))
+    with gateway.connect() as stalled:
+        stalled.send(gateway.encode("POST", "/export", key))
+        stalled.read_until()
+        assert eventually(lambda: gateway.metric("idemgw_buffered_bytes") == 0)
+    assert gateway.post("/export", key).code == "response_not_stored"
+
+
+@pytest.mark.parametrize("scheme", ["NTLM", "Negotiate"])
+@pytest.mark.parametrize("method", ["POST", "GET"])
+def test_a_connection_that_signed_somebody_in_is_not_reused(start_gateway, backend, key, scheme, method):
+    gateway = start_gateway({"upstream": backend.url})
+    gateway.request(method, f"/{key}", key, headers={"Authorization": f"{scheme} TlRMTVNT"})
+    gateway.get(f"/{key}")
+    first, second = backend.calls(key)
+    assert first.connection != second.connection
+
+
+def test_invalid_requests_end_the_connection_and_raise_no_alarm(start_gateway, backend):
+    gateway = start_gateway({"upstream": backend.url, "routes": ["POST /pay"]})
+    reply = gateway.send_raw(b"POST /pay HTTP/1.1\r\nHost: a\r\nTransfer-Encoding: gzip, chunked\r\n\r\n0\r\n\r\n")
+    assert (reply.code, reply.headers["Connection"]) == ("request_invalid", "close")
+    with gateway.connect() as wire:
+        wire.send(b"POST /pay HTTP/1.1\r\nHost: a\r\nTransfer-Encoding: chunked\r\n\r\n5\r\nhello\r\n")
+        assert wire.reply().code == "key_missing"
+        wire.send(b"zz\r\n")
+        assert wire.socket.recv(1) == b""
+    gateway.post("/pay", "last")
+    gateway.wait_for_log("request", key="last")
+    assert gateway.logs("internal_error") == []
+
+
+def test_check_names_a_route_that_an_earlier_one_hides(tmp_path):
+    file = tmp_path / "idemgw.yaml"
+    file.write_text(
+        "upstream: http://127.0.0.1:1\nroutes:\n"
+        '- {match: "POST /api/{rest...}", mode: pass}\n- POST /api/pay\n'
+        "- POST /b/{x}\n- POST /b/{x...}\n- PUT /api/pay\n"
+    )
+    assert idemgw("check", "-c", file).stderr.splitlines() == [
+        "Warning: POST /api/pay never matches, because POST /api/{rest...} comes first; move it up, or remove it"
+    ]
+
+
+def test_a_host_name_that_cannot_be_looked_up_is_refused_before_it_costs_a_key():
+    result = idemgw("check", "--upstream", "http://api..invalid")
+    assert result.returncode != 0
+    assert "expected a URL" in result.stderr
