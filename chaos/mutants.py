@@ -14,8 +14,8 @@ def _no_deadline_check() -> None:
     from gateway.upstream.connection import Connection
 
     send = Connection.send
-    Connection.send = lambda self, method, head, body, deadline, **options: send(
-        self, method, head, body, math.inf, **options
+    Connection.send = lambda self, exchange, head, body, deadline, **options: send(
+        self, exchange, head, body, math.inf, **options
     )
 
 
@@ -33,8 +33,8 @@ def _no_token_check() -> None:
 def _no_replica_wait() -> None:
     from gateway.store.redis.link import Link
 
-    async def confirmed(*_: object) -> bool:
-        return True
+    def confirmed(link: Link, acks: int, milliseconds: int) -> None:
+        link._waited([acks])
 
     patch.object(Link, "_wait", confirmed).start()
 

@@ -9,7 +9,7 @@ import time
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from gateway.upstream import Lost
+from gateway.upstream import Exchange, Lost
 from gateway.upstream.connection import Connection
 
 _names = st.sampled_from([b"X-A", b"x-a", b"Set-Cookie", b"Content-Type", b"ETag"])
@@ -46,7 +46,8 @@ def receive(data, sizes, ending="close"):
         near, far = socket.socketpair()
         with far:
             await asyncio.get_running_loop().create_connection(lambda: connection, sock=near)
-            exchange = connection.send("POST", b"POST / HTTP/1.1\r\n\r\n", b"", deadline)
+            exchange = Exchange(asyncio.get_running_loop())
+            connection.send(exchange, b"POST / HTTP/1.1\r\n\r\n", b"", deadline)
             offsets = itertools.accumulate(itertools.cycle(sizes), initial=0)
             for start, end in itertools.takewhile(lambda span: span[0] < len(data), itertools.pairwise(offsets)):
                 connection.data_received(data[start:end])

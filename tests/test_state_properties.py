@@ -29,7 +29,7 @@ def identity(credential, body):
     request = make_request("POST", "/pay", [], "", b"http")
     named = {"credential": credential, "fingerprint": body, "body_digest": body, "request": request, "path": "/pay"}
     made = Identity(id=ID, key="k", caller="", verified=False, exact=b"", covers=(), **named)
-    made.exact = made.exact_under(())
+    made.exact = body
     return made
 
 

@@ -34,7 +34,7 @@ def test_running_and_waiting_requests_are_counted_and_their_time_is_not_overhead
     requests = [in_background(gateway.post, "/pay", key, body="x" * 1000) for _ in range(3)]
     eventually(lambda: gateway.metric("idemgw_waiting_requests") == 2)
     eventually(lambda: gateway.metric("idemgw_in_flight_requests", kind="guarded") == 3)
-    assert gateway.metric("idemgw_buffered_bytes") >= 3000
+    eventually(lambda: gateway.metric("idemgw_buffered_bytes") >= 3000)
     gate.open()
     assert [request.result().status for request in requests] == [201] * 3
     eventually(lambda: gateway.metric("idemgw_in_flight_requests") == gateway.metric("idemgw_buffered_bytes") == 0)
@@ -53,6 +53,7 @@ def test_stored_sizes_and_store_calls(gateway, backend, key):
     before = list(map(gateway.metric, names))
     backend.on(key, lambda call: call.answer(201, os.urandom(5000)))
     gateway.post("/pay", key)
+    eventually(lambda: gateway.metric(names[0]) > before[0])
     count, size, calls = (gateway.metric(name) - value for name, value in zip(names, before, strict=True))
     assert count == 1
     assert 5000 < size < 5500

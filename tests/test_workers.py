@@ -60,7 +60,8 @@ def test_workers_share_records_metrics_and_settings_and_are_replaced(start, back
         with only(gateway, worker):
             assert gateway.post("/new").code == "key_missing"
             assert gateway.post("/pay", key).replayed
-            gateway.get("/once-the-count-is-in")
+            gateway.post("/pay", f'"{worker}')
+            eventually(lambda: len(gateway.logs(decision="key_invalid")) == 1 + (worker == successor))  # noqa: B023
 
     counts = [gateway.metric("idemgw_requests_total", decision=decision) for decision in ("executed", "replayed")]
     assert counts == [1, 3]

@@ -86,6 +86,7 @@ class Api:
         return _json(await endpoint.run(Call(operations, self._overview, id, given)))
 
     async def _overview(self) -> Overview:
+        self._status.publish_metrics()
         return overview(self._status, await asyncio.to_thread(count_decisions, self._registry))
 
 

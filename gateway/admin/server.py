@@ -44,6 +44,6 @@ class Admin:
         )
 
     async def _metrics(self, request: web.Request) -> web.Response:
-        self._status.publish_gauges()
+        self._status.publish_metrics()
         body = await asyncio.to_thread(generate_latest, self._registry)
         return web.Response(body=body, headers={"Content-Type": CONTENT_TYPE_PLAIN_0_0_4})

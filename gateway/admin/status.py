@@ -14,5 +14,5 @@ class Status:
     ledger: Ledger
     health: Health
     is_ready: Callable[[], bool]
-    publish_gauges: Callable[[], None]
+    publish_metrics: Callable[[], None]
     census: Census | None = None

@@ -120,7 +120,9 @@ class CredentialRule:
 
     def material(self, request: Request) -> bytes:
         fields = request.fields
-        parts = [name + b":" + fields[name] for name in self.headers(request)]
+        parts = []
+        for name in sorted(filter(self._counts, fields)):
+            parts.append(b"%b:%b" % (name, fields[name]))
         if b"cookie" in fields:
             parts += [b"=%b=%b" % pair for pair in self.cookies(request)]
         return b"\r".join(parts)

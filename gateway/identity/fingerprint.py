@@ -33,19 +33,22 @@ def _host(header: bytes) -> bytes:
     return b""
 
 
-def _covered(request: Request, covers: Sequence[bytes]) -> bytes:
+def context_of(request: Request, covers: Sequence[bytes]) -> bytes:
+    """The host and the headers that count."""
     # No header value holds a CR or a NUL, so neither an absent header nor a boundary can be forged.
     fields = request.fields
-    values = [fields.get(name, b"\0") if name else _host(fields.get(b"host", b"")) for name in covers]
+    values = []
+    for name in covers:
+        values.append(fields.get(name, b"\0") if name else _host(fields.get(b"host", b"")))
     if not _NAMES_THE_OPERATION.isdisjoint(fields):
         values += [b"\0%b:%b" % (name, fields[name]) for name in sorted(_NAMES_THE_OPERATION.intersection(fields))]
     return b"\r".join(values)
 
 
-def exact_digest(request: Request, body_digest: bytes, covers: Sequence[bytes]) -> bytes:
+def exact_digest(request: Request, body_digest: bytes, context: bytes) -> bytes:
     """Of the request as sent. A record keeps its own `covers`, so this still matches after the rules change."""
     line = f"{request.method} {request.target}\r".encode("utf-8", "surrogateescape")
-    return sha256(line + _covered(request, covers) + body_digest).digest()[:DIGEST_SIZE]
+    return sha256(line + context + body_digest).digest()[:DIGEST_SIZE]
 
 
 class FingerprintRule:
@@ -55,17 +58,17 @@ class FingerprintRule:
         )
         self._query = rule.query
 
-    def digest(self, request: Request, path: str, body: Body) -> bytes:
+    def digest(self, request: Request, path: str, context: bytes, body: Body) -> bytes:
         line = f"{request.method} {path}\r".encode()
         if self._query and "?" in request.target and (query := request.query):
             line += exact_json.encode(forms.parse_query(query))
-        return sha256(b"\r".join([line, _covered(request, self.covers), body.digest])).digest()[:DIGEST_SIZE]
+        return sha256(b"\r".join([line, context, body.digest])).digest()[:DIGEST_SIZE]
 
     def field_digests(self, request: Request, path: str, body: Body, salt: bytes) -> dict[str, bytes]:
         """A short digest for each thing that counts, to tell later which of them differed."""
         parts = {"method": request.method.encode(), "path": path.encode()}
         for name in self.covers:
-            parts[f"header {name.decode()}" if name else "host"] = _covered(request, [name])
+            parts[f"header {name.decode()}" if name else "host"] = context_of(request, [name])
         for field in sorted(forms.parse_query(request.query if self._query else "").items())[:50]:
             shown = f"query {field[0] if is_a_name(field[0]) else '*'}"
             parts[shown] = parts.get(shown, b"") + exact_json.encode(field)

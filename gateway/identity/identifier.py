@@ -11,7 +11,7 @@ from gateway.config import Config, Route
 from gateway.identity.asking import AskedCaller, Fetch
 from gateway.identity.body import Body, BodyRules, TooMuchWork, read_body
 from gateway.identity.callers import CredentialRule, NamedCaller
-from gateway.identity.fingerprint import DIGEST_SIZE, FingerprintRule, exact_digest
+from gateway.identity.fingerprint import DIGEST_SIZE, FingerprintRule, context_of, exact_digest
 from gateway.identity.keys import KeyRule
 from gateway.identity.offload import Offload
 from gateway.identity.signatures import SignatureRule
@@ -39,13 +39,16 @@ class Identity(msgspec.Struct, gc=False):
     request: Request
     path: str
     body_digest: bytes
+    context: bytes = b""
     notes: dict[str, str] | None = None
     field_digests: dict[str, bytes] | None = None
     alias: bytes = b""
     """For a composite key, the id under which its readable part finds the record."""
 
     def exact_under(self, covers: Sequence[bytes]) -> bytes:
-        return exact_digest(self.request, self.body_digest, covers)
+        if covers == self.covers:
+            return self.exact
+        return exact_digest(self.request, self.body_digest, context_of(self.request, covers))
 
 
 def record_id(namespace: str, scope: str, caller: bytes, key: str, *, composite: bool = False) -> bytes:
@@ -113,9 +116,10 @@ class Identifier:
         digest = (sha256(raw) if len(raw) < _HASHED_INLINE else await asyncio.to_thread(sha256, raw)).digest()
         covers = self._fingerprint.covers
         name = caller.decode("utf-8", "replace")[:255] if self._readable else ""
-        exact = exact_digest(request, digest, covers)
+        context = context_of(request, covers)
+        exact = exact_digest(request, digest, context)
         path = match.folded if self._folds_path else match.path
-        identity = Identity(b"", key, name, b"", self._verified, b"", exact, covers, request, path, digest)
+        identity = Identity(b"", key, name, b"", self._verified, b"", exact, covers, request, path, digest, context)
         if not key:
             body = await self.finish(identity)
             identity.key, label = self.key.after_body(request, body, identity.fingerprint)
@@ -144,7 +148,10 @@ class Identifier:
                 raise
             # The real sender signed it, and to refuse it would lose the event.
             return await self.finish(identity, rules._replace(parse="bytes", json_depth=10**9, number_length=10**9))
-        identity.fingerprint, identity.notes = self._fingerprint.digest(request, identity.path, body), body.notes
+        identity.fingerprint, identity.notes = (
+            self._fingerprint.digest(request, identity.path, identity.context, body),
+            body.notes,
+        )
         if rules.digest_each_field:
             identity.field_digests = self._fingerprint.field_digests(
                 request, identity.path, body, identity.key.encode()

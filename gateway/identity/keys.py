@@ -14,6 +14,7 @@ from gateway.messages import REPEAT, Request, cookie
 from gateway.problems import Problem
 
 _QUOTED = re.compile(r'"((?:[ !#-\[\]-~]|\\["\\])*)"')  # RFC 9651 section 3.3.3
+_REPEAT = REPEAT.decode()
 _LONGEST = 255
 _LONGEST_LABEL = 200
 _NAMES_AN_ID = re.compile(r"(?i)^(?!.*sess).*(idempoten|delivery|(\b|_)id\W*$)")  # any other part could be a secret
@@ -56,7 +57,7 @@ class Source:
         if self.headers:
             for name in self.headers:
                 if name in request.fields:
-                    values += request.fields[name].decode("latin-1").split(REPEAT.decode())
+                    values += request.fields[name].decode("latin-1").split(_REPEAT)
         elif self.cookie:
             values = [value.decode("latin-1")] if (value := cookie(request, self.cookie)) else []
         elif self.query:

@@ -187,7 +187,7 @@ class Ledger:
                     self.waiting.nudge(id, found.version)
                 claim.last = Found(record, version, seen.now)
                 if outcome.answer:
-                    metrics.STORED.observe(len(data))
+                    metrics.STORED_SAMPLES.observe(len(data))
                 break
             found = self.shelf.found(id, seen)
         else:

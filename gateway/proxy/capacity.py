@@ -8,6 +8,8 @@ from gateway.config.schema import Limits
 from gateway.problems import Problem
 from gateway.telemetry import log
 
+CROWD = 3
+"""With more requests than this in flight, small writes are made in bursts."""
 _SMALL = 64 << 10
 _OVERDRAFT_SECONDS = 5
 
@@ -15,7 +17,10 @@ _OVERDRAFT_SECONDS = 5
 class Holder:
     """Something that keeps bodies in memory."""
 
-    held = 0
+    __slots__ = ("held",)
+
+    def __init__(self) -> None:
+        self.held = 0
 
 
 class Capacity:
@@ -36,7 +41,7 @@ class Capacity:
 
     def hold(self, holder: Holder, size: int, *, overdraw: bool = False) -> bool:
         """An answer comes after the effect and cannot be refused, so one holder at a time may `overdraw`."""
-        if not self.has_room(holder, size):
+        if self.buffered + size > self.limits.buffered // 2 and not self.has_room(holder, size):
             if not overdraw or self._overdrawn not in (None, holder):
                 return False
             self._overdrawn = holder

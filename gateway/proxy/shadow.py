@@ -36,6 +36,7 @@ class _Copy(Holder):
     """The answer as it passes, for as long as it could be stored."""
 
     def __init__(self, plan: Plan, capacity: Capacity) -> None:
+        super().__init__()
         self.outcome: asyncio.Future[Outcome] = asyncio.get_running_loop().create_future()
         self.forwarded = asyncio.Event()
         self._plan = plan
@@ -121,7 +122,7 @@ class Shadow:
             self._capacity.release(copy)
         metrics.SHADOWED.labels(plan.label, report.would_be).inc()
         report.decision = "passed"
-        plan.reporter.describe(report, request.fields.get(b"traceparent", b""))
+        plan.reporter.report(report, request.fields.get(b"traceparent", b""))
 
     async def _record(self, identity: Identity, record: Record, plan: Plan, copy: _Copy, report: Report) -> None:
         try:

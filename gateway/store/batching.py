@@ -1,8 +1,13 @@
-"""Concurrent operations share one round trip: whatever arrives during a call goes in the next."""
+"""Concurrent operations share one round trip: whatever arrives during a call goes in the next.
+
+This works by callbacks. A task in between would add two turns of the event loop to every round trip.
+"""
 
 import abc
 import asyncio
 import time
+from collections.abc import Coroutine
+from typing import Any
 
 from gateway.store.contract import Observer, Operation
 
@@ -14,65 +19,91 @@ _BATCH_OPERATIONS = 500
 class Batcher(abc.ABC):
     def __init__(self, observer: Observer) -> None:
         self._observer = observer
+        self._loop = asyncio.get_running_loop()
         self._queue: list[Operation] = []
         self._queued_bytes = 0
         self._batch: list[Operation] = []
-        self._wake: asyncio.Future[None] | None = None
-        self._closed = False
-        self._task = asyncio.create_task(self._run())
+        self._started = 0.0
+        self._closed = self._busy = False
+        self._quiet = True
+        """The last operation travelled alone, so the next does not wait for company."""
+        self._task: asyncio.Task[None] | None = None
 
     def submit(self, operation: Operation) -> None:
         if self._closed:
             return operation.fail("the store is closed")
         self._queue.append(operation)
         self._queued_bytes += len(operation.data)
-        if self._wake:
-            self._wake.set_result(None)
-            self._wake = None
+        if not self._busy:
+            self._busy = True
+            if self._quiet:
+                self._next()
+            else:
+                self._loop.call_soon(self._next)
         return None
 
     async def stop(self) -> list[Operation]:
         """Returns the operations that are still unanswered."""
-        self._closed, self._wake = True, None
-        self._task.cancel()
-        await asyncio.wait([self._task])
+        self._closed = True
         for operation in self._batch:
             operation.resent = True
         left, self._batch, self._queue = self._batch + self._queue, [], []
+        if self._task:
+            self._task.cancel()
+            await asyncio.wait([self._task])
         return [operation for operation in left if not operation.future.done()]
 
     async def close(self) -> None:
         fail(await self.stop(), "the store is closed")
 
     @abc.abstractmethod
-    async def _execute(self, batch: list[Operation]) -> None:
-        """Finishes, fails or resubmits each operation."""
+    def _begin(self) -> None:
+        """Sees to it that each operation in `_batch` is finished, failed or resubmitted, and then `_done` is called."""
 
-    async def _run(self) -> None:
-        loop = asyncio.get_running_loop()
-        while not self._closed:  # a library may swallow the cancellation
-            if not self._queue:
-                self._wake = loop.create_future()
-                await self._wake
-            self._batch, started = self._take(), time.monotonic()
-            try:
-                await self._execute(self._batch)
-            except Exception as error:  # nobody may be left waiting
-                fail(self._batch, f"the store call was cut short: {error!r}", maybe_written=True)
-            self._batch = []
-            self._observer.store_called(time.monotonic() - started)
+    def _failed(self, error: Exception) -> None:
+        """Nobody may be left waiting."""
+        fail(self._batch, f"the store call was cut short: {error!r}", maybe_written=True)
+        self._done()
 
-    def _take(self) -> list[Operation]:
-        count, size = len(self._queue), self._queued_bytes
-        if count > _BATCH_OPERATIONS or size > BATCH_BYTES:
-            count = size = 0
-            for operation in self._queue[:_BATCH_OPERATIONS]:
-                if count and size + len(operation.data) > BATCH_BYTES:
-                    break
-                count, size = count + 1, size + len(operation.data)
-        batch, self._queue = self._queue[:count], self._queue[count:]
+    def _done(self) -> None:
+        self._observer.store_called(time.monotonic() - self._started)
+        self._quiet, self._batch = len(self._batch) == 1 and not self._queue, []
+        if self._queue:
+            self._loop.call_soon(self._next)
+        else:
+            self._busy = False
+
+    def _in_task(self, work: Coroutine[Any, Any, None]) -> None:
+        """For a step that has to await."""
+
+        def ended(task: asyncio.Task[None]) -> None:
+            if not task.cancelled() and isinstance(error := task.exception(), Exception) and not self._closed:
+                self._failed(error)
+
+        self._task = self._loop.create_task(work)
+        self._task.add_done_callback(ended)
+
+    def _next(self) -> None:
+        if self._closed:
+            return
+        if len(self._queue) <= _BATCH_OPERATIONS and self._queued_bytes <= BATCH_BYTES:
+            self._batch, self._queue, self._queued_bytes = self._queue, [], 0
+        else:
+            self._take_some()
+        self._started = time.monotonic()
+        try:
+            self._begin()
+        except Exception as error:
+            self._failed(error)
+
+    def _take_some(self) -> None:
+        count = size = 0
+        for operation in self._queue[:_BATCH_OPERATIONS]:
+            if count and size + len(operation.data) > BATCH_BYTES:
+                break
+            count, size = count + 1, size + len(operation.data)
+        self._batch, self._queue = self._queue[:count], self._queue[count:]
         self._queued_bytes -= size
-        return batch
 
 
 def fail(operations: list[Operation], message: str, *, maybe_written: bool = False) -> None:

@@ -2,7 +2,8 @@
 
 import abc
 import asyncio
-from collections.abc import Awaitable
+from collections.abc import Awaitable, Callable
+from functools import cached_property
 from typing import Literal, NamedTuple
 
 import msgspec
@@ -94,8 +95,12 @@ class Observer:
 class Store(abc.ABC):
     """Every method raises StoreError, and nothing else, when the store does not do as asked."""
 
+    @cached_property
+    def _new_future(self) -> Callable[[], asyncio.Future[Seen]]:
+        return asyncio.get_running_loop().create_future  # finding the loop costs a system call
+
     def read(self, id: bytes) -> Awaitable[Seen]:
-        operation = Operation(asyncio.get_running_loop().create_future(), id)
+        operation = Operation(self._new_future(), id)
         self._submit(operation)
         return operation.future
 
@@ -114,7 +119,7 @@ class Store(abc.ABC):
         An indexed record never expires, and is due in `milliseconds`. Any other expires in that time.
         A claim is refused unless the store can be trusted to keep it. Other writes go through even when it is full.
         """
-        future = asyncio.get_running_loop().create_future()
+        future = self._new_future()
         self._submit(Operation(future, id, expected, version, data, indexed, milliseconds, claim))
         return future
 

@@ -242,16 +242,20 @@ class _Writer(Batcher):
         super().__init__(observer)
         self._store = store
 
-    async def _execute(self, batch: list[Operation]) -> None:
+    def _begin(self) -> None:
+        self._in_task(self._apply(self._batch))
+
+    async def _apply(self, batch: list[Operation]) -> None:
         try:
             results = await self._store.call(self._store.apply, batch)
         except StoreError as error:
             fail(batch, str(error), maybe_written=error.maybe_written)
-            return
-        for operation, result in zip(batch, results, strict=False):
-            if isinstance(result, str):
-                operation.fail(result)
-            else:
-                operation.finish(result)
-        for operation in batch[len(results) :]:
-            self.submit(operation)
+        else:
+            for operation, result in zip(batch, results, strict=False):
+                if isinstance(result, str):
+                    operation.fail(result)
+                else:
+                    operation.finish(result)
+            for operation in batch[len(results) :]:
+                self.submit(operation)
+        self._done()

@@ -56,7 +56,7 @@ class Supervisor:
             stack.push_async_callback(ledger.shelf.store.close)
             self._workers = Worker(config, ledger) if self._count == 1 else Workers(config, self._count)
             self._status = Status(
-                config, ledger, await ledger.shelf.store.check(), self._is_ready, self._workers.publish_gauges
+                config, ledger, await ledger.shelf.store.check(), self._is_ready, self._workers.publish_metrics
             )
             self._checked(self._status.health)
             clear_busy_markers(config)

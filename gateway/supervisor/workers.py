@@ -83,7 +83,7 @@ class Workers:
         for child in self._children.values():
             self._update(child)
 
-    def publish_gauges(self) -> None:
+    def publish_metrics(self) -> None:
         """Each worker does so for itself."""
 
     async def stop(self) -> None:

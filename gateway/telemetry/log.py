@@ -1,6 +1,5 @@
 """Lines on standard output, as JSON or for a terminal. A thread writes them, so a slow reader stalls nothing."""
 
-import asyncio
 import contextlib
 import logging
 import os
@@ -18,13 +17,11 @@ import msgspec
 
 from gateway.telemetry import metrics
 
-_FLUSH_SECONDS = 0.05
 _MOST_BATCHES = 200
 _COLOURS = {"info": "2", "warning": "33", "error": "31"}
 
-_encode = msgspec.json.Encoder().encode
-_encode_lines = msgspec.json.Encoder().encode_lines
-_lines: list[Any] = []
+_encode_into = msgspec.json.Encoder().encode_into
+_lines = bytearray()
 _batches: queue.Queue[bytes] = queue.Queue(_MOST_BATCHES)
 _as_text = False
 _output = 1
@@ -43,8 +40,10 @@ def start(form: str, *, shared: bool = False, stderr: bool = False) -> None:
 
 
 def event(name: str, level: str = "info", /, **fields: Any) -> None:
-    line({"time": datetime.now(UTC), "level": level, "event": name, **fields})
-    flush()
+    """Written at once, from any thread."""
+    text = bytearray()
+    _append({"time": datetime.now(UTC), "level": level, "event": name, **fields}, text)
+    _hand_over(text)
 
 
 def failure(where: str, error: BaseException) -> None:
@@ -56,34 +55,40 @@ def failure(where: str, error: BaseException) -> None:
 
 
 def line(fields: Any) -> None:
-    """Written with the others of the next few milliseconds."""
-    if not _lines:
-        with contextlib.suppress(RuntimeError):  # with no loop, the caller flushes
-            asyncio.get_running_loop().call_later(_FLUSH_SECONDS, flush)
-    _lines.append(fields)
+    """Written at the next `flush`. Only for the event loop's thread."""
+    _append(fields, _lines)
 
 
 def flush() -> None:
-    global _lines
-    lines, _lines = _lines, []
-    if lines and _writer:
-        try:
-            _batches.put_nowait("".join(map(_text, lines)).encode() if _as_text else _json(lines))
-        except queue.Full:
-            metrics.DROPPED_LINES.inc(len(lines))
+    if _lines:
+        _hand_over(_lines)
+        _lines.clear()
+
+
+def _append(fields: Any, lines: bytearray) -> None:
+    if _as_text:
+        lines += _text(fields).encode()
+        return
+    end = len(lines)
+    try:
+        _encode_into(fields, lines, end)
+    except UnicodeEncodeError:  # a file name or variable that is not UTF-8
+        _encode_into({"event": "unprintable", "line": ascii(fields)}, lines, end)
+    lines += b"\n"
+
+
+def _hand_over(lines: bytearray) -> None:
+    try:
+        if _writer:
+            _batches.put_nowait(bytes(lines))
+    except queue.Full:
+        metrics.DROPPED_LINES.inc(lines.count(b"\n"))
 
 
 def finish(seconds: float = 2) -> None:
     flush()
     with _batches.all_tasks_done:
         _batches.all_tasks_done.wait_for(lambda: not _batches.unfinished_tasks, seconds)
-
-
-def _json(lines: list[Any]) -> bytes:
-    try:
-        return _encode_lines(lines)
-    except UnicodeEncodeError:  # a file name or variable that is not UTF-8
-        return b"".join(_encode({"event": "unprintable", "line": ascii(fields)}) + b"\n" for fields in lines)
 
 
 def _text(fields: Any) -> str:

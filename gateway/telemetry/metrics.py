@@ -5,6 +5,8 @@ With several workers, prometheus-client must find its directory in the environme
 
 import os
 import platform
+from array import array
+from bisect import bisect_right
 
 import prometheus_client
 from prometheus_client import REGISTRY, CollectorRegistry, Counter, Gauge, Histogram, multiprocess
@@ -83,6 +85,37 @@ WORKER_RESTARTS = Counter("idemgw_worker_restarts", "Workers that died and were 
 DROPPED_LINES = Counter("idemgw_dropped_log_lines", "Log lines dropped because standard output was not being read.")
 
 STORE_TOPICS = ("connection", "discovery", "eviction", "persistence", "memory", "role", "replicas", "data loss")
+
+
+def observe_all(histogram: Histogram, waiting: "array[float]") -> None:
+    """Empties `waiting`. One by one, observations cost ten times more."""
+    values, below = sorted(waiting), 0
+    del waiting[:]
+    for bound, bucket in zip(histogram._upper_bounds, histogram._buckets, strict=True):
+        if (upto := bisect_right(values, bound)) > below:
+            bucket.inc(upto - below)
+            below = upto
+    histogram._sum.inc(sum(values))
+
+
+class Samples:
+    """Observations that wait for `publish_samples`."""
+
+    def __init__(self, histogram: Histogram) -> None:
+        self.histogram = histogram
+        self.values = array("d")
+        self.observe = self.values.append
+
+
+OVERHEAD_SAMPLES, STORED_SAMPLES, STORE_SAMPLES = _ALL_SAMPLES = [
+    Samples(one) for one in (OVERHEAD, STORED, STORE_SECONDS)
+]
+
+
+def publish_samples() -> None:
+    for samples in _ALL_SAMPLES:
+        if samples.values:
+            observe_all(samples.histogram, samples.values)
 
 
 def start() -> None:

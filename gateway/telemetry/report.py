@@ -2,11 +2,13 @@
 
 import re
 import time
+from array import array
+from collections import Counter
 from collections.abc import Callable
 from datetime import UTC, datetime
+from functools import cache
 
 import msgspec
-from prometheus_client import Counter
 
 from gateway.telemetry import log, metrics
 
@@ -61,34 +63,31 @@ SpanExporter = Callable[[Report, bytes], None]
 
 
 class Reporter:
-    """For one route."""
+    """For one route. It keeps plain numbers and bytes until `publish`, as objects that linger slow the allocator."""
 
     def __init__(self, route: str, *, enforced: bool, logs: bool, export_span: SpanExporter | None = None) -> None:
         self.route = route
         self._logs = logs
         self._export_span = export_span
-        self._counters: dict[str, Counter] = {}
-        self._time_backend: Callable[[float], None] | None = None
+        self._decisions: list[str] = []
+        self._backend_seconds = array("d")
         for decision in _EXPECTED if enforced else ["passed"]:
-            self._counter(decision)
+            metrics.REQUESTS.labels(route, decision)
 
     def count(self, decision: str) -> None:
-        (self._counters.get(decision) or self._counter(decision)).inc()
+        if not self._decisions:
+            _due.append(self)
+        self._decisions.append(decision)
 
     def report(self, report: Report, traceparent: bytes) -> None:
-        self.count(report.decision)
-        if report.decision != "passed":
-            metrics.OVERHEAD.observe((report.duration_ms - report.backend_ms - report.waited_ms) / 1000)
-            if report.backend_ms:
-                self._time_backend = self._time_backend or metrics.BACKEND.labels(self.route).observe
-                self._time_backend(report.backend_ms / 1000)
-        self.describe(report, traceparent)
-
-    def describe(self, report: Report, traceparent: bytes) -> None:
-        """The log line and the span."""
+        """Times and logs a request. It does not count it."""
         report.time = datetime.now(UTC)
-        if report.decision in _WARNINGS:
-            report.level = "warning"
+        if report.decision != "passed":
+            metrics.OVERHEAD_SAMPLES.observe((report.duration_ms - report.backend_ms - report.waited_ms) / 1000)
+            if report.backend_ms:
+                self._backend_seconds.append(report.backend_ms / 1000)
+            if report.decision in _WARNINGS:
+                report.level = "warning"
         if traceparent:
             report.trace_id = parse_traceparent(traceparent)[:16].hex()
         if self._logs:
@@ -96,6 +95,21 @@ class Reporter:
         if self._export_span:
             self._export_span(report, traceparent)
 
-    def _counter(self, decision: str) -> Counter:
-        counter = self._counters[decision] = metrics.REQUESTS.labels(self.route, decision)
-        return counter
+    def _publish(self) -> None:
+        for decision, count in Counter(self._decisions).items():
+            _requests(self.route, decision).inc(count)
+        self._decisions.clear()
+        if self._backend_seconds:
+            metrics.observe_all(_backend(self.route), self._backend_seconds)
+
+
+_due: list[Reporter] = []
+_requests, _backend = cache(metrics.REQUESTS.labels), cache(metrics.BACKEND.labels)
+
+
+def publish() -> None:
+    """A worker calls this many times a second, and before each scrape."""
+    while _due:
+        _due.pop()._publish()
+    metrics.publish_samples()
+    log.flush()

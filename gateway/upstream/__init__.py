@@ -4,6 +4,6 @@ It never resends, follows a redirect, keeps a cookie or decodes a body. llhttp d
 """
 
 from gateway.upstream.exchange import Exchange, Lost, NotSent, Overdue
-from gateway.upstream.pool import Upstream, may_share
+from gateway.upstream.pool import Upstream
 
-__all__ = ["Exchange", "Lost", "NotSent", "Overdue", "Upstream", "may_share"]
+__all__ = ["Exchange", "Lost", "NotSent", "Overdue", "Upstream"]

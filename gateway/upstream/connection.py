@@ -10,6 +10,7 @@ from collections.abc import Callable
 import httptools
 
 from gateway.messages import FRAMING
+from gateway.scheduling import Alarm
 from gateway.upstream.exchange import Exchange, NotSent
 
 IDLE_SECONDS = 1.0
@@ -37,8 +38,8 @@ class Connection(asyncio.Protocol):
         )
         self._exchange: Exchange | None = None
         self._closed = self._paused = self._reusable = self._tunnelling = False
-        self._deadline = self._timer_at = 0.0
-        self._timer: asyncio.TimerHandle | None = None
+        self._alarm = Alarm(self._on_deadline)
+        self.wake_at: Callable[[float], None] = self._alarm.set
         self._drained: asyncio.Future[None] | None = None
         self._spare_socket: int | None = None
         self._transport: asyncio.Transport
@@ -47,12 +48,12 @@ class Connection(asyncio.Protocol):
 
     def is_sound(self) -> bool:
         """An idle connection that is readable has been closed, or holds bytes that belong to nobody."""
-        if not self._closed and time.monotonic() < self._deadline and not self._probe(0):
+        if not self._closed and time.monotonic() < self._alarm.deadline and not self._probe(0):
             return True
         self.abort()
         return False
 
-    def send(self, method: str, head: bytes, body: bytes, deadline: float, *, keep: bool = True) -> Exchange:
+    def send(self, exchange: Exchange, head: bytes, body: bytes, deadline: float, *, keep: bool = True) -> None:
         """Raises NotSent. Once this returns, the request counts as sent."""
         if self._closed:
             raise NotSent("refused", "the backend closed the connection before the request was sent")
@@ -60,8 +61,7 @@ class Connection(asyncio.Protocol):
         if time.monotonic() >= deadline:
             self.abort()
             raise NotSent("expired", "the route's timeout passed before the request could be sent")
-        self._exchange = exchange = Exchange(self, method == "HEAD")
-        self._reusable = keep
+        self._exchange, exchange.carrier, self._reusable = exchange, self, keep
         try:
             if len(body) < _ONE_WRITE:
                 self._transport.write(head + body)
@@ -70,7 +70,8 @@ class Connection(asyncio.Protocol):
                 self._transport.writelines((head, body))
         except (OSError, RuntimeError):
             self._fail("reset")
-        return exchange
+        else:
+            self.wake_at(deadline)
 
     def expect_early_answer(self) -> None:
         """A backend may answer and close mid-upload. Writing then fails, and takes the socket with the answer in it."""
@@ -86,15 +87,6 @@ class Connection(asyncio.Protocol):
         if self._drained:
             await asyncio.shield(self._drained)
         return True
-
-    def wake_at(self, deadline: float) -> None:
-        """One timer serves many exchanges: it is only moved when it would fire too late."""
-        self._deadline = deadline
-        if self._timer is None or deadline < self._timer_at:
-            if self._timer:
-                self._timer.cancel()
-            self._timer_at = deadline
-            self._timer = self._loop.call_later(max(0.001, deadline - time.monotonic()), self._on_timer)
 
     def resume_reading(self) -> None:
         if self._paused and not self._closed:
@@ -180,7 +172,7 @@ class Connection(asyncio.Protocol):
         if exchange.status:
             return  # a trailer
         if (lower := name.lower().rstrip()) not in FRAMING:
-            exchange.lines.append(b"%b: %b" % (name, value))
+            exchange.lines.append(name + b": " + value)
         elif lower in exchange.framing:
             exchange.framing[lower] += b"," + value
         else:
@@ -222,7 +214,7 @@ class Connection(asyncio.Protocol):
     def _finish(self, exchange: Exchange) -> None:
         self._exchange = exchange.carrier = None
         exchange.wake()
-        if self._reusable and not (exchange.uploading or self._closed or self.unsent_bytes()):
+        if self._reusable and not (exchange.uploading or self._closed or self._transport.get_write_buffer_size()):
             if self._spare_socket is not None:
                 self._close_spare_socket()
             if self._paused:
@@ -240,9 +232,7 @@ class Connection(asyncio.Protocol):
             exchange.wake()
         self._close_spare_socket()
         self.resume_writing()
-        if self._timer:
-            self._timer.cancel()
-            self._timer = None
+        self._alarm.cancel()
         if not self._closed:
             self._closed = True
             self._transport.abort()
@@ -252,11 +242,8 @@ class Connection(asyncio.Protocol):
             os.close(self._spare_socket)
             self._spare_socket = None
 
-    def _on_timer(self) -> None:
-        self._timer = None
-        if time.monotonic() < self._deadline:
-            self.wake_at(self._deadline)
-        elif self._exchange:
+    def _on_deadline(self) -> None:
+        if self._exchange:
             self._exchange.wake()
         else:
             self.abort()

@@ -2,7 +2,10 @@
 
 import asyncio
 import re
+from collections.abc import Callable
 from typing import Protocol
+
+import msgspec
 
 from gateway.messages import REASONS, Answer, tokens
 
@@ -34,53 +37,63 @@ class Overdue(Lost):
 class Carrier(Protocol):
     """What an exchange needs of its connection."""
 
-    def wake_at(self, deadline: float) -> None: ...
+    wake_at: Callable[[float], None]
+
     def resume_reading(self) -> None: ...
     def unsent_bytes(self) -> int: ...
     def abort(self) -> None: ...
 
 
-class Exchange:
+class Exchange(msgspec.Struct, eq=False, gc=False):
     """Once it is complete it lets go of the connection, which may then carry somebody else's."""
 
-    __slots__ = (
-        "carrier", "chunks", "complete", "failure", "framing", "fully_sent", "head", "is_head", "length", "lines",
-        "reason", "received", "size", "status", "uploading", "waiter", "wanted", "wants_upgrade",
-    )  # fmt: skip
-
-    def __init__(self, carrier: Carrier, is_head: bool) -> None:
-        self.carrier: Carrier | None = carrier
-        self.is_head = is_head
-        self.wants_upgrade = self.uploading = self.complete = False
-        self.fully_sent = True
-        self.status = 0
-        """0 until the head of the final answer is in."""
-        self.reason = self.head = b""
-        self.length: bytes | None = None
-        """The backend's Content-Length."""
-        self.lines: list[bytes] = []
-        self.framing: dict[bytes, bytes] = {}
-        self.chunks: list[bytes] = []
-        self.size = self.received = 0
-        """Bytes in `chunks`, and bytes from the socket."""
-        self.wanted = 0
-        self.failure = ""
-        self.waiter: asyncio.Future[None] | None = None
+    loop: asyncio.AbstractEventLoop
+    is_head: bool = False
+    wants_upgrade: bool = False
+    carrier: Carrier | None = None
+    """None before the request is sent, and after the end."""
+    uploading: bool = False
+    complete: bool = False
+    fully_sent: bool = True
+    status: int = 0
+    """0 until the head of the final answer is in."""
+    reason: bytes = b""
+    head: bytes = b""
+    length: bytes | None = None
+    """The backend's Content-Length."""
+    lines: list[bytes] = []
+    framing: dict[bytes, bytes] = {}
+    chunks: list[bytes] = []
+    size: int = 0
+    """Bytes in `chunks`."""
+    received: int = 0
+    """Bytes from the socket, until the head is in."""
+    wanted: int = 0
+    failure: str = ""
+    unsent: NotSent | None = None
+    waiter: asyncio.Future[None] | None = None
 
     async def read(self, wanted: int, deadline: float) -> None:
-        """Until the answer is complete, or its head and `wanted` bytes of body are here. Raises Lost."""
+        """Until the answer is complete, or its head and `wanted` bytes of body are here. Raises NotSent or Lost."""
         if not (self.complete or (self.status and self.size >= wanted)):
-            if self.carrier:
+            if not self.failure:
                 self.wanted = wanted
-                self.waiter = waiter = asyncio.get_running_loop().create_future()
-                self.carrier.wake_at(deadline)
-                self.carrier.resume_reading()
+                self.waiter = waiter = self.loop.create_future()
+                if self.carrier:
+                    self.carrier.wake_at(deadline)
+                    self.carrier.resume_reading()
                 await waiter
             if not (self.complete or (self.status and self.size >= wanted)):
+                if self.unsent:
+                    raise NotSent(self.unsent.cause, str(self.unsent))
                 if self.failure:
                     raise Lost(self.failure)
                 self.fully_sent = bool(self.carrier and not self.carrier.unsent_bytes())
                 raise Overdue("timeout")
+
+    def give_up(self, error: NotSent) -> None:
+        self.unsent, self.failure = error.with_traceback(None), error.cause
+        self.wake()
 
     def take(self) -> bytes:
         chunks, self.chunks, self.size = self.chunks, [], 0
@@ -94,6 +107,9 @@ class Exchange:
         """Does nothing once the exchange has ended."""
         if self.carrier:
             self.carrier.abort()
+        elif not (self.complete or self.failure):  # it is still waiting for a connection
+            self.failure = "abandoned"
+            self.wake()
 
     def wake(self) -> None:
         waiter, self.waiter = self.waiter, None

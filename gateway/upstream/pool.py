@@ -6,21 +6,18 @@ import ssl
 import time
 from collections import deque
 from collections.abc import Sequence
+from functools import cached_property
 from pathlib import Path
 
 from gateway.config.values import Address, Origin
 from gateway.messages import REPEAT, Answer, Header, Request, make_request
+from gateway.scheduling import Burst
 from gateway.upstream.connection import Connection
-from gateway.upstream.exchange import Lost, NotSent
+from gateway.upstream.exchange import Exchange, Lost, NotSent
 
 _CONNECT_SECONDS = 5
 _MOST_IDLE = 8192
 _LARGEST_FETCHED = 10 << 20
-
-
-def may_share(request: Request) -> bool:
-    """NTLM and Negotiate sign in the connection, so whoever used it next would act as this caller."""
-    return request.fields.get(b"authorization", b"")[:4].lower() not in (b"ntlm", b"nego")
 
 
 class Upstream:
@@ -29,6 +26,57 @@ class Upstream:
         self._tls = ssl.create_default_context(cafile=ca) if origin.scheme == "https" else None
         self._authority = b"localhost" if origin.scheme == "unix" else str(Address(origin.host, origin.port)).encode()
         self._idle: deque[Connection] = deque(maxlen=_MOST_IDLE)  # one that drops out is closed by its own timer
+        self._burst = Burst(self._send_now)
+        self._connecting: set[asyncio.Task[None]] = set()
+
+    @cached_property
+    def loop(self) -> asyncio.AbstractEventLoop:
+        return asyncio.get_running_loop()
+
+    def send(self, request: Request, added: bytes, body: bytes, deadline: float, keep: bool, crowded: bool) -> Exchange:
+        """Reading the exchange tells whether it was sent. `crowded` says that other requests are being sent too."""
+        exchange = Exchange(self.loop, request.method == "HEAD")
+        send = self._burst.add if crowded else self._send_now
+        send(exchange, self.head(request, added), body, deadline, keep and _may_share(request))
+        return exchange
+
+    async def stream(
+        self, exchange: Exchange, request: Request, added: bytes, deadline: float, keep: bool
+    ) -> Connection:
+        """Sends the head of a request whose body is yet to be written. Raises NotSent."""
+        keep = keep and _may_share(request)
+        connection = (keep and self.idle_connection()) or await self.connect(deadline)
+        connection.send(exchange, self.head(request, added), b"", deadline, keep=keep)
+        return connection
+
+    def _send_now(self, exchange: Exchange, head: bytes, body: bytes, deadline: float, keep: bool) -> None:
+        """The probe, the fence and the write follow one another with nothing in between."""
+        if exchange.failure:
+            return
+        if keep and (connection := self.idle_connection()):
+            try:
+                connection.send(exchange, head, body, deadline, keep=keep)
+            except NotSent as error:
+                exchange.give_up(error)
+        else:
+            task = asyncio.create_task(self._connect_and_send(exchange, head, body, deadline, keep))
+            self._connecting.add(task)
+            task.add_done_callback(self._connecting.discard)
+
+    async def _connect_and_send(
+        self, exchange: Exchange, head: bytes, body: bytes, deadline: float, keep: bool
+    ) -> None:
+        try:
+            connection = await self.connect(deadline)
+            if exchange.failure:
+                connection.abort()
+            else:
+                connection.send(exchange, head, body, deadline, keep=keep)
+        except NotSent as error:
+            exchange.give_up(error)
+        finally:
+            if not exchange.carrier:  # whatever went wrong, its reader must not wait for ever
+                exchange.abandon()
 
     def idle_connection(self) -> Connection | None:
         """To be used at once: the probe is only good for this turn of the event loop."""
@@ -39,7 +87,7 @@ class Upstream:
 
     async def connect(self, deadline: float) -> Connection:
         """Raises NotSent."""
-        loop, origin = asyncio.get_running_loop(), self.origin
+        loop, origin = self.loop, self.origin
         while self._idle and not self._idle[0].is_sound():
             self._idle.popleft()
         connection = Connection(self._idle.append, tls=bool(self._tls))
@@ -82,9 +130,7 @@ class Upstream:
     ) -> Answer:
         """A question of the gateway's own. Raises NotSent or Lost."""
         deadline = time.monotonic() + seconds
-        request = make_request("GET", target, headers, peer, scheme)
-        connection = self.idle_connection() or await self.connect(deadline)
-        exchange = connection.send("GET", self.head(request, b""), b"", deadline, keep=may_share(request))
+        exchange = self.send(make_request("GET", target, headers, peer, scheme), b"", b"", deadline, True, False)
         try:
             await exchange.read(_LARGEST_FETCHED, deadline)
             if not exchange.complete:
@@ -92,3 +138,8 @@ class Upstream:
             return exchange.answer()
         finally:
             exchange.abandon()
+
+
+def _may_share(request: Request) -> bool:
+    """NTLM and Negotiate sign in the connection, so whoever used it next would act as this caller."""
+    return request.fields.get(b"authorization", b"")[:4].lower() not in (b"ntlm", b"nego")

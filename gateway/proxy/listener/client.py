@@ -42,22 +42,27 @@ def date_line() -> bytes:
 class Client(Holder):
     """One request and the way back. To aiohttp it is both the request and the response."""
 
-    keep_alive = True
-    on_gone: Callable[[], None] | None = None
-    decorate: Callable[[bytes], bytes] | None = None
-    """Applied to the headers of whatever is sent back."""
-    status = 0
-    waited = 0.0
-    """Seconds spent waiting for the body."""
-    _body: bytes | None = None
-    _chunks: list[bytes] | None = None
-    _invited = _chunking = False
-    _task: object
+    __slots__ = (
+        "_body", "_chunking", "_chunks", "_connection", "_invited", "_message", "_payload", "_task", "decorate",
+        "keep_alive", "on_gone", "status", "waited",
+    )  # fmt: skip
 
-    def __init__(self, message: RawRequestMessage, payload: StreamReader, connection: "Connection", *_: object) -> None:
+    def __init__(
+        self, message: RawRequestMessage, payload: StreamReader, connection: "Connection", writer: object, task: object
+    ) -> None:
         self._message = message
         self._payload = payload
         self._connection = connection
+        self._body: bytes | None = None
+        self._chunks: list[bytes] | None = None
+        self._invited = self._chunking = False
+        self.keep_alive = True
+        self.on_gone: Callable[[], None] | None = None
+        self.decorate: Callable[[bytes], bytes] | None = None
+        """Applied to the headers of whatever is sent back."""
+        self.status = self.held = 0
+        self.waited = 0.0
+        """Seconds spent waiting for the body."""
 
     # The request
 
@@ -141,7 +146,7 @@ class Client(Holder):
             self._invited, message = True, self._message
             expects = message.headers.get("Expect", "").lower() == "100-continue"
             if expects and message.version >= HttpVersion11 and not self.status:
-                self._write(b"HTTP/1.1 100 Continue\r\n\r\n")
+                self._connection.write(b"HTTP/1.1 100 Continue\r\n\r\n")
         try:
             if chunk := self._payload.read_nowait():
                 return chunk
@@ -162,12 +167,13 @@ class Client(Holder):
         if answer.status in (204, 304) or self._message.method == "HEAD":
             length = length or (b"%d" % len(body) if body else None)
             added += b"Content-Length: %b\r\n" % length if length and answer.status != 204 else b""
-            self._write(self._head(answer, added))
+            self._connection.write(self._head(answer, added))
         elif len(body) < _ONE_WRITE:
-            self._write(self._head(answer, added + b"Content-Length: %d\r\n" % len(body)) + body)
+            data = self._head(answer, added + b"Content-Length: %d\r\n" % len(body)) + body
+            self._connection.write_last(data, self.keep_alive)
         else:
-            self._write(self._head(answer, added + b"Content-Length: %d\r\n" % len(body)))
-            self._write(body)
+            self._connection.write(self._head(answer, added + b"Content-Length: %d\r\n" % len(body)))
+            self._connection.write(body)
 
     def refuse(self, problem: Problem, *, as_page: bool = False) -> None:
         if self.status:
@@ -183,21 +189,21 @@ class Client(Holder):
             added, self._chunking = added + b"Transfer-Encoding: chunked\r\n", True
         else:
             self.keep_alive = False
-        self._write(self._head(answer, added))
+        self._connection.write(self._head(answer, added))
         self.send(answer.body)
 
     def send(self, data: bytes) -> None:
         if data:
-            self._write(b"%x\r\n%b\r\n" % (len(data), data) if self._chunking else data)
+            self._connection.write(b"%x\r\n%b\r\n" % (len(data), data) if self._chunking else data)
 
     def end(self) -> None:
         if self._chunking:
-            self._write(b"0\r\n\r\n")
+            self._connection.write(b"0\r\n\r\n")
 
     def upgrade(self, answer: Answer) -> None:
         """From here on, `stream_body` and `send` carry the raw bytes of the WebSocket."""
         self.status, self.keep_alive, self._invited = 101, False, True
-        self._write(
+        self._connection.write(
             STATUS_LINES[101] + answer.head + b"Connection: Upgrade\r\nUpgrade: websocket\r\n\r\n" + answer.body
         )
         self._payload = StreamReader(self._connection, READ_AHEAD, loop=asyncio.get_running_loop())
@@ -242,11 +248,6 @@ class Client(Holder):
             added += b"Connection: keep-alive\r\n"
         line = b"HTTP/1.1 %d %b\r\n" % (status, answer.reason) if answer.reason else STATUS_LINES[status]
         return b"%b%b%b\r\n" % (line, head, added)
-
-    def _write(self, data: bytes) -> None:
-        transport = self._connection.transport
-        if transport is not None and not transport.is_closing():
-            transport.write(data)
 
     # What aiohttp calls
 

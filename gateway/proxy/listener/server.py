@@ -15,8 +15,9 @@ from aiohttp.streams import StreamReader
 from aiohttp.web_protocol import RequestHandler
 
 from gateway.problems import Problem
-from gateway.proxy.capacity import Capacity
+from gateway.proxy.capacity import CROWD, Capacity
 from gateway.proxy.listener.client import BODY_FAULTS, READ_AHEAD, STATUS_LINES, Client
+from gateway.scheduling import Burst
 from gateway.telemetry import log
 
 _MOST_HEADERS = 200
@@ -40,7 +41,7 @@ class _InlineTasks:
 
 
 class Connection(RequestHandler):
-    __slots__ = ("_head_bytes", "_listener", "_payload", "capacity", "had_large_read", "peer", "scheme")
+    __slots__ = ("_head_bytes", "_listener", "_payload", "_was_paused", "capacity", "had_large_read", "peer", "scheme")
 
     def __init__(self, listener: "Listener") -> None:
         limits = listener.capacity.limits
@@ -58,7 +59,7 @@ class Connection(RequestHandler):
         self._listener = listener
         self._head_bytes = 0
         self._payload: StreamReader | None = None
-        self.had_large_read = False
+        self.had_large_read = self._was_paused = False
         self.capacity = listener.capacity
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
@@ -98,6 +99,38 @@ class Connection(RequestHandler):
                 if not payload.is_eof():
                     payload.set_exception(web.RequestPayloadError())
         self._head_bytes = 0
+
+    async def _handle_request(self, request: Any, start_time: float | None, request_handler: Any) -> tuple[Any, bool]:
+        """aiohttp's own goes on to send a response, and ours has been sent. It is still needed for its odd cases."""
+        if self._upgraded or request_handler != self._listener.server.request_handler:
+            return await super()._handle_request(request, start_time, request_handler)
+        self._current_request = request
+        try:
+            return await request_handler(request), False
+        finally:
+            self._current_request = None
+            request._finish()
+
+    def pause_reading(self) -> None:
+        self._was_paused = True
+        super().pause_reading()
+
+    def resume_reading(self, resume_parser: bool = True) -> None:
+        """aiohttp runs its parser again after each read of a body, in case it was paused. Most never are."""
+        if self._was_paused:
+            super().resume_reading(resume_parser)
+
+    def write(self, data: bytes) -> None:
+        """Does nothing if the client has gone."""
+        if self.transport is not None and not self.transport.is_closing():
+            self.transport.write(data)
+
+    def write_last(self, data: bytes, keep_alive: bool) -> None:
+        """The end of an answer. It can wait for a burst unless the connection has something else to do first."""
+        if keep_alive and self.capacity.guarded + self.capacity.passed > CROWD and not (self._messages or self._close):
+            self._listener.burst.add(self, data)
+        else:
+            self.write(data)
 
     def handle_error(
         self, request: Any, status: int = 500, exc: BaseException | None = None, message: object = None
@@ -147,6 +180,7 @@ class Listener:
         self.on_refusal = on_refusal
         self.capacity = capacity
         self.connections = 0
+        self.burst = Burst(Connection.write)
         self._accepting: asyncio.Server | None = None
 
     async def start(self, listening: socket.socket, tls: ssl.SSLContext | None) -> None:

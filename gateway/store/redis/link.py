@@ -2,11 +2,15 @@
 
 import asyncio
 import contextlib
+import struct
 from binascii import hexlify
-from typing import Any, NamedTuple, Protocol
+from collections.abc import Collection
+from functools import partial
+from typing import Any, Protocol
 
+import msgspec
 from hiredis import pack_command
-from redis import ResponseError, exceptions
+from redis import exceptions
 
 from gateway.config import schema
 from gateway.config.values import Address
@@ -18,10 +22,11 @@ from gateway.store.redis.layout import SWAP, Layout
 from gateway.store.redis.markers import Markers
 from gateway.store.redis.quorum import Quorum
 from gateway.store.redis.topology import FAILURES, Topology, describe
+from gateway.store.redis.wire import Wire
 
 _ABSENT, _SWAPPED, _ASK_AGAIN = 0, 1, 2  # as in swap.lua
 _DATA = VERSION_SIZE + 6
-_KINDS = ((b"1", b"3"), (b"2", b"4"))  # by indexed, then by claim
+_TERMS, _HEADER = struct.Struct(">ddhhbbd").pack, struct.Struct(">bd8s").pack
 _REDIRECTS = (exceptions.AskError, exceptions.TryAgainError, exceptions.ClusterDownError)  # MOVED is an AskError
 _BACKLOG_SECONDS, _BACKLOG_WAIT = 0.5, 20  # when no claim comes along: how soon to ask, and for how many milliseconds
 
@@ -33,12 +38,20 @@ class Router(Protocol):
     def rewrite(self, writes: list[Operation]) -> None: ...
 
 
-class _Rest(NamedTuple):
-    """The operations that a reply did not finish."""
+class _Call(msgspec.Struct, gc=False):
+    """A batch on its way. The terms are taken once, since an inspection may change the quorum meanwhile."""
 
-    unconfirmed: list[tuple[Operation, Seen]]
-    again: list[Operation]
-    redirected: list[Operation]
+    groups: dict[int, list[Operation]]
+    terms: dict[int, bytes]
+    barred: str
+    acks: int
+    replies: dict[int, Any] = {}
+    unconfirmed: list[tuple[Operation, Seen]] = []
+    again: list[Operation] = []
+    redirected: list[Operation] = []
+
+
+_NO_CALL = _Call({}, {}, "", 0)
 
 
 class Link(Batcher):
@@ -64,7 +77,9 @@ class Link(Batcher):
         self._backlog = Backlog()
         self._patience = max(1, int(settings.timeout * 500))
         self._connection = topology.connection(address)
-        self._demoted = False
+        self._wire: Wire | None = None
+        self._call, self._deadline = _NO_CALL, 0.0
+        self._is_reused = self._sent = self._demoted = False
         self._stalled = ""
         """Set after a timeout. Until the server answers an inspection, operations fail at once."""
 
@@ -83,110 +98,112 @@ class Link(Batcher):
 
     async def retire(self) -> None:
         """Another server has taken over, and gets what was on its way here."""
+        self._hang_up()
         self._router.reroute(await self.stop(), f"Redis at {self.address} is no longer the primary")
         await self._disconnect()
 
     async def close(self) -> None:
-        await super().close()
         self._backlog.clear()
+        self._hang_up()
+        await super().close()
         await self._disconnect()
 
-    async def _execute(self, batch: list[Operation]) -> None:
+    def _begin(self) -> None:
+        self._deadline = self._started + self._settings.timeout
+        # After a failover, the same name may lead to the new primary.
+        self._is_reused = self._sent = bool(self._wire and self._wire.is_open and not self._demoted)
         if self._stalled:
-            return fail(batch, self._stalled)
-        if self._demoted:  # after a failover, the same name may lead to the new primary
-            self._demoted = False
-            await self._disconnect()
-        was_connected, sent = self._connection.is_connected, False
-        try:
-            async with asyncio.timeout(self._settings.timeout):
-                if not was_connected:
-                    await self._connection.connect()  # type: ignore[no-untyped-call]
-                    await self.inspect()  # it may have restarted as something else
-                sent = True
-                await self._call(batch)
-        except FAILURES as error:
-            await self._disconnect()
-            message = describe(self.address, error)
-            if isinstance(error, TimeoutError | exceptions.TimeoutError):
-                self._stalled = message
-            elif was_connected:  # it may only have been closed while idle, and swaps are safe to resend
-                for operation in batch:
-                    if not operation.resent and not operation.future.done():
-                        operation.resent = True
-                        self.submit(operation)
-                    else:
-                        operation.fail(message)
-                return None
-            fail(batch, message, maybe_written=sent)
-        except Exception:
-            await self._disconnect()  # a reply left unread would be taken for the next batch's
-            raise
-        return None
+            fail(self._batch, self._stalled)
+            self._done()
+        elif self._is_reused:
+            self._send_batch()
+        else:
+            self._in_task(self._connect_and_send())
 
-    async def _call(self, batch: list[Operation]) -> None:
-        groups = {0: batch}
+    async def _connect_and_send(self) -> None:
+        self._demoted = False
+        self._hang_up()
+        async with asyncio.timeout(self._settings.timeout):
+            await self._disconnect()
+            await self._connection.connect()  # type: ignore[no-untyped-call]
+            await self.inspect()  # it may have restarted as something else
+        if not self._closed:  # a library may swallow the cancellation
+            self._wire, self._sent = Wire(self._connection, self._failed), True
+            self._send_batch()
+
+    def _failed(self, error: Exception) -> None:
+        self._hang_up()  # a reply left unread would be taken for the next batch's
+        if not isinstance(error, FAILURES):
+            return super()._failed(error)
+        message = describe(self.address, error)
+        if timed_out := isinstance(error, TimeoutError | exceptions.TimeoutError):
+            self._stalled = message
+        for operation in self._batch:
+            # It may only have been closed while idle, and swaps are safe to resend.
+            if self._is_reused and not (timed_out or operation.resent or operation.future.done()):
+                operation.resent = True
+                self.submit(operation)
+            else:
+                operation.fail(message, maybe_written=self._sent)
+        return self._done()
+
+    def _send_batch(self) -> None:
+        groups = {0: self._batch}
         if self._topology.is_cluster:
             groups = {}
-            for operation in batch:
+            for operation in self._batch:
                 groups.setdefault(operation.id[0], []).append(operation)
-        unfit = self.inspection.unfit if self.inspection else None
-        quorum = self.quorum
-        acks, barred = quorum.acks, unfit.text if unfit else quorum.shortage if quorum.acks else ""
-        # Taken now, since an inspection may change the quorum while this call is under way.
-        heads = {
-            group: (*self._markers.arguments(group), *quorum.arguments(group), int(bool(barred))) for group in groups
-        }
-        replies = await self._send(groups, (b"EVALSHA", SWAP.sha), heads)
-        if unloaded := [group for group, reply in replies.items() if isinstance(reply, exceptions.NoScriptError)]:
-            replies |= await self._send({group: groups[group] for group in unloaded}, (b"EVAL", SWAP.source), heads)
-        rest = _Rest([], [], [])
-        for group, reply in replies.items():
-            if isinstance(reply, list):
-                quorum.observe(group, reply[3])
-                self._markers.observe(group, reply, confirmed=not quorum.acks)
-                self._deliver(groups[group], reply, barred, acks, rest)
-            elif isinstance(reply, _REDIRECTS):
-                rest.redirected.extend(groups[group])
-            else:
-                fail(groups[group], describe(self.address, reply), maybe_written=True)
-        if rest.unconfirmed and await self._confirm(rest.unconfirmed, acks):
-            for group, reply in replies.items():
-                if isinstance(reply, list):
-                    self._markers.observe(group, reply, confirmed=quorum.covers(reply[3], acks))
-        elif acks and not (barred or rest.unconfirmed) and self._backlog.age > _BACKLOG_SECONDS:
-            await self._wait(acks, _BACKLOG_WAIT)
-        # Only now that nothing can fail, or an operation could be queued twice.
-        for operation in rest.again:
-            self.submit(operation)
-        if rest.redirected:
-            self._router.reroute(rest.redirected, f"Redis at {self.address} does not serve this key just now")
+        unfit, quorum = self.inspection and self.inspection.unfit, self.quorum
+        barred = unfit.text if unfit else quorum.shortage if quorum.acks else ""
+        self._call = call = _Call(groups, {}, barred, quorum.acks)
+        room = BATCH_BYTES // len(groups)
+        for group in groups:
+            call.terms[group] = _TERMS(*self._markers.arguments(group), *quorum.arguments(group), bool(barred), room)
+        self._send(groups, b"EVALSHA", SWAP.sha)
 
-    async def _send(
-        self, groups: dict[int, list[Operation]], call: tuple[bytes, bytes], heads: dict[int, Any]
-    ) -> dict[int, Any]:
-        prefixes, indexes = self._layout.prefixes, self._layout.indexes
+    def _send(self, groups: Collection[int], command: bytes, script: bytes) -> None:
+        prefixes, indexes, call = self._layout.prefixes, self._layout.indexes, self._call
         commands = []
-        for group, operations in groups.items():
-            keys = [self._layout.markers[group]]
-            arguments = [*heads[group], max(BATCH_BYTES // len(groups), 1)]
-            for operation in operations:
+        for group in groups:
+            keys, arguments = [self._layout.markers[group]], [call.terms[group]]
+            for operation in call.groups[group]:
                 id = operation.id
                 keys += prefixes[id[0]] + hexlify(id), indexes[id[0]]
-                kind = _KINDS[operation.indexed][operation.claim] if operation.version else b"0"
-                arguments += kind, operation.expected, operation.version, operation.milliseconds, operation.data
-            commands.append(pack_command((*call, len(keys), *keys, *arguments)))  # type: ignore[arg-type]
-        await self._connection.send_packed_command(commands, check_health=False)
-        return {group: await self._reply() for group in groups}
+                kind = 1 + operation.indexed + 2 * operation.claim if operation.version else 0
+                arguments += (
+                    _HEADER(kind, operation.milliseconds, operation.version) + operation.expected,
+                    operation.data,
+                )
+            commands.append(pack_command((command, script, b"%d" % len(keys), *keys, *arguments)))  # type: ignore[arg-type]
+        assert self._wire
+        self._wire.call(commands, self._deadline, partial(self._received, groups, command == b"EVAL"))
 
-    async def _reply(self) -> Any:
-        try:
-            return await self._connection.read_response()
-        except ResponseError as error:
-            return error
+    def _received(self, groups: Collection[int], loaded: bool, replies: list[Any]) -> None:
+        call, quorum = self._call, self.quorum
+        call.replies.update(zip(groups, replies, strict=True))
+        unloaded = []
+        for group in groups:
+            if type(reply := call.replies[group]) is list:
+                quorum.observe(group, reply[3])
+                self._markers.observe(group, reply, confirmed=not quorum.acks)
+                self._deliver(call.groups[group], reply, call)
+            elif isinstance(reply, exceptions.NoScriptError) and not loaded:
+                unloaded.append(group)
+            elif isinstance(reply, _REDIRECTS):
+                call.redirected += call.groups[group]
+            else:
+                fail(call.groups[group], describe(self.address, reply), maybe_written=True)
+        if unloaded:
+            self._send(unloaded, b"EVAL", SWAP.source)
+        elif call.unconfirmed:
+            self._wait(call.acks, self._patience)
+        elif call.acks and not call.barred and self._backlog.age > _BACKLOG_SECONDS:
+            self._wait(call.acks, _BACKLOG_WAIT)
+        else:
+            self._end_call()
 
-    def _deliver(self, operations: list[Operation], reply: list[Any], barred: str, acks: int, rest: _Rest) -> None:
-        now = reply[0]
+    def _deliver(self, operations: list[Operation], reply: list[Any], call: _Call) -> None:
+        now, acks = reply[0], call.acks
         for operation, result in zip(operations, reply[4:], strict=True):
             if type(result) is bytes:
                 written_at = int.from_bytes(result[VERSION_SIZE:_DATA])
@@ -196,7 +213,7 @@ class Link(Batcher):
                 if not acks:
                     operation.finish(seen)
                 elif operation.claim:
-                    rest.unconfirmed.append((operation, seen))
+                    call.unconfirmed.append((operation, seen))
                 else:
                     operation.finish(seen)
                     self._backlog.add(operation)
@@ -205,32 +222,46 @@ class Link(Batcher):
             elif isinstance(result, list):
                 operation.fail(f"Redis at {self.address}: {result[0].decode(errors='replace')}")
                 self._demoted |= result[0].startswith(b"READONLY")
-            elif result != _ASK_AGAIN and (why := barred or self._markers.quarantine(reply)):
+            elif result != _ASK_AGAIN and (why := call.barred or self._markers.quarantine(reply)):
                 operation.fail(why)
             else:  # or it was barred for not waiting for replicas, which the next batch will
-                rest.again.append(operation)
+                call.again.append(operation)
 
-    async def _confirm(self, unconfirmed: list[tuple[Operation, Seen]], acks: int) -> bool:
-        confirmed = await self._wait(acks, self._patience)
-        for operation, seen in unconfirmed:
-            if confirmed:
-                operation.finish(seen)
-            else:
-                text = f"Redis at {self.address}: fewer than {acks} replicas acknowledged the claim in time"
-                operation.fail(text, maybe_written=True)
-        return confirmed
-
-    async def _wait(self, acks: int, milliseconds: int) -> bool:
+    def _wait(self, acks: int, milliseconds: int) -> None:
         """On the connection that wrote: anywhere else WAIT proves nothing."""
-        command = pack_command((b"WAIT", acks, milliseconds))  # type: ignore[arg-type]
-        await self._connection.send_packed_command([command], check_health=False)
-        count = await self._reply()
-        if confirmed := isinstance(count, int) and count >= acks:
-            self._backlog.clear()
-        return confirmed
+        assert self._wire
+        self._wire.call([pack_command((b"WAIT", acks, milliseconds))], self._deadline, self._waited)  # type: ignore[arg-type]
 
-    async def _disconnect(self) -> None:
+    def _waited(self, replies: list[Any]) -> None:
+        call, count = self._call, replies[0]
+        if isinstance(count, int) and count >= call.acks:
+            self._backlog.clear()
+            for operation, seen in call.unconfirmed:
+                operation.finish(seen)
+            for group, reply in call.replies.items():
+                if type(reply) is list:
+                    self._markers.observe(group, reply, confirmed=self.quorum.covers(reply[3], call.acks))
+        else:
+            text = f"Redis at {self.address}: fewer than {call.acks} replicas acknowledged the claim in time"
+            fail([operation for operation, _ in call.unconfirmed], text, maybe_written=True)
+        self._end_call()
+
+    def _end_call(self) -> None:
+        """Operations go round again only now that nothing can fail, or one could be queued twice."""
+        call, self._call = self._call, _NO_CALL
+        for operation in call.again:
+            self.submit(operation)
+        if call.redirected:
+            self._router.reroute(call.redirected, f"Redis at {self.address} does not serve this key just now")
+        self._done()
+
+    def _hang_up(self) -> None:
+        if self._wire:
+            self._wire.close()
+        self._wire, self._call = None, _NO_CALL
         if writes := self._backlog.take():
             self._router.rewrite(writes)
+
+    async def _disconnect(self) -> None:
         with contextlib.suppress(*FAILURES):
             await self._connection.disconnect(nowait=True)

@@ -39,9 +39,9 @@ class Quorum:
         self._markers.replicated |= replicas.seen
         self._recount()
 
-    def arguments(self, group: int) -> tuple[int | bytes, ...]:
+    def arguments(self, group: int) -> tuple[int, int, int]:
         """As in swap.lua."""
-        return (self.acks, self._floor, int(group in self._to_lower)) if self._follows else (b"", 0, 0)
+        return (self.acks, self._floor, int(group in self._to_lower)) if self._follows else (-1, 0, 0)
 
     def observe(self, group: int, marked: int) -> None:
         if self._to_lower and marked <= self._floor:

@@ -1,9 +1,10 @@
 -- Reads and swaps a batch of records. A value is: version (8 bytes), time of the write (6 bytes), opaque data.
 --
 -- KEYS: the marker, then a record and its index for each operation.
--- ARGV: claims known, quarantine; replicas that will be waited for ('' if configured), replicas known, whether to
---       lower the marker to that; barred, reply budget; then for each operation:
---       kind, expected version, new version, milliseconds, data.
+-- ARGV: the terms; then for each operation its header and its data. Terms and headers are packed, as link.py has it.
+-- Terms: claims known, quarantine; replicas that will be waited for (-1 if configured), replicas known, whether to
+--        lower the marker to that; barred, reply budget.
+-- Header: kind, milliseconds, new version, and the expected version unless the record must be absent.
 -- Kinds: 0 reads. Otherwise 1, plus 1 if the record is indexed, plus 2 if it is a claim.
 -- Reply: now, claims counted, closed until, replicas needed; then for each operation its value, {error}, or one of these:
 local ABSENT, SWAPPED, ASK_AGAIN, BARRED = 0, 1, 2, 3
@@ -11,27 +12,27 @@ local ABSENT, SWAPPED, ASK_AGAIN, BARRED = 0, 1, 2, 3
 local clock = redis.call('TIME')
 local now = clock[1] * 1000 + math.floor(clock[2] / 1000)
 local stamp = struct.pack('>I6', now)
-local known, room = tonumber(ARGV[1]), tonumber(ARGV[7])
+local known, quarantine, acks, known_replicas, lower, unfit, room = struct.unpack('>ddhhbbd', ARGV[1])
 
 -- The marker counts calls that wrote claims. If it is behind what a gateway was told, acknowledged claims are gone.
 local marker = redis.call('HMGET', KEYS[1], 'claims', 'closed_until', 'replicas')
 local claims, closed_until, replicas = tonumber(marker[1]) or 0, tonumber(marker[2]) or 0, tonumber(marker[3]) or 0
 if claims < known then
-  claims, closed_until = known, now + ARGV[2]
+  claims, closed_until = known, now + quarantine
   redis.pcall('HSET', KEYS[1], 'claims', claims, 'closed_until', closed_until)
 elseif known == 0 and claims == 0 and redis.pcall('HSET', KEYS[1], 'claims', 1) == 1 then
   claims = 1
 end
-local acks, known_replicas = tonumber(ARGV[3]), tonumber(ARGV[4])
-if known_replicas > replicas or (ARGV[5] == '1' and known_replicas < replicas) then
+local behind = acks >= 0 and acks < replicas
+if known_replicas > replicas or (lower == 1 and known_replicas < replicas) then
   -- Even a full Redis must take this. ZREM lets it, and so the claims of this call must wait for the next.
   redis.pcall('ZREM', KEYS[3], '')
   if type(redis.pcall('HSET', KEYS[1], 'replicas', known_replicas)) == 'number' then
-    replicas, acks = known_replicas, -1
+    replicas, behind = known_replicas, true
   end
 end
 -- A gateway that has yet to learn of the replicas would not wait for them.
-local barred = ARGV[6] == '1' or now < closed_until or (acks and acks < replicas)
+local barred = unfit == 1 or now < closed_until or behind
 
 local function failed(reply)
   return type(reply) == 'table' and reply.err
@@ -55,7 +56,7 @@ end
 local replies, claimed = {now, claims, closed_until, replicas}, false
 
 local function run(number, kind)
-  local key, index, at = KEYS[2 * number], KEYS[2 * number + 1], 5 * number + 3
+  local key, index, header = KEYS[2 * number], KEYS[2 * number + 1], ARGV[2 * number]
   if room < 0 then return ASK_AGAIN end
   local value = redis.pcall('GET', key)
   if failed(value) then
@@ -65,9 +66,11 @@ local function run(number, kind)
   local version = value and string.sub(value, 1, 8) or ''
   if value == '' then version = '?' end
   -- A resent swap writes again, because WAIT only covers what this connection wrote.
-  if kind > 0 and (version == ARGV[at + 1] or version == ARGV[at + 2]) then
+  local new_version = string.sub(header, 10, 17)
+  if kind > 0 and (version == string.sub(header, 18) or version == new_version) then
     if kind > 2 and barred then return BARRED end
-    local reply = write(key, index, kind, ARGV[at + 3], ARGV[at + 2] .. stamp .. ARGV[at + 4], value)
+    local milliseconds = struct.unpack('>d', header, 2)
+    local reply = write(key, index, kind, milliseconds, new_version .. stamp .. ARGV[2 * number + 1], value)
     claimed = claimed or (kind > 2 and reply == SWAPPED)
     return reply
   end
@@ -84,7 +87,7 @@ end
 -- Claims go first, while a full Redis can still refuse them.
 for pass = 1, 2 do
   for number = 1, (#KEYS - 1) / 2 do
-    local kind = tonumber(ARGV[5 * number + 3])
+    local kind = string.byte(ARGV[2 * number])
     if (kind > 2) == (pass == 1) then replies[4 + number] = run(number, kind) end
   end
 end
