@@ -2,6 +2,7 @@
 
 from argparse import Namespace
 from collections.abc import Callable
+from functools import partial
 from statistics import median
 from typing import Any
 
@@ -10,7 +11,7 @@ import uvloop
 from bench import chart
 from bench.client import hammer, open_loop, posts
 from bench.load import LOADS, Round, run_round
-from bench.process import BenchError, Server
+from bench.process import BenchError, Server, undisturbed
 from bench.report import console, percentiles, progress, show, show_latencies
 from bench.rig import Rig
 
@@ -32,7 +33,7 @@ def measure_cpu(rig: Rig, servers: dict[str, Server], options: Namespace) -> dic
         for load, results in rounds.items():
             # Turn about, so that a drift in the machine favours nobody.
             for name in reversed(results) if number % 2 else results:
-                results[name].append(run_round(rig, servers[name], load, options.seconds))
+                results[name].append(undisturbed(partial(run_round, rig, servers[name], load, options.seconds)))
     return {
         load: {
             name: {

@@ -13,7 +13,7 @@ from bench import cases, commands
 from bench.client import connected, open_loop, post, posts
 from bench.meter import Cost, Meter
 from bench.payloads import SIZES, order
-from bench.process import BenchError
+from bench.process import BenchError, undisturbed
 from bench.report import percentiles, progress, show, show_latencies
 from bench.rig import Rig
 
@@ -67,12 +67,12 @@ def run(rig: Rig, options: Namespace) -> dict[str, Any]:
     for index, name in enumerate(options.names or FEATURES):
         progress(name)
         if index % 3 == 0:
-            plain.append(meter.first("Plain first request", plain_gateway, posts()))
+            plain.append(undisturbed(lambda: meter.first("Plain first request", plain_gateway, posts())))
         try:
             if name in COSTS:
-                costs.extend(COSTS[name](meter))
+                costs += undisturbed(lambda cases=COSTS[name]: list(cases(meter)))
             else:
-                latency = neighbours(meter)
+                latency = undisturbed(lambda: neighbours(meter))
         except BenchError as error:
             failed[name] = str(error)
 

@@ -7,13 +7,17 @@ import subprocess
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import Self
+from typing import Self, TypeVar
 
 import psutil
 
 CORES = sorted(os.sched_getaffinity(0))
 CONTENDER_CORE, LOAD_CORE = CORES[-1], CORES[0]
 _given_ports: set[int] = set()
+
+_MOST_TRIES, _MOST_STOLEN = 4, 0.01
+
+T = TypeVar("T")
 
 
 class BenchError(Exception):
@@ -36,6 +40,17 @@ def pinned(command: Sequence[str], cores: Iterable[int]) -> list[str]:
 def environment() -> dict[str, str]:
     """Without a developer's own IDEMGW_* settings, which would win over the benchmark's file."""
     return {name: value for name, value in os.environ.items() if not name.startswith("IDEMGW_")}
+
+
+def undisturbed(measure: Callable[[], T]) -> T:
+    """Measures again while the host of a virtual machine is taking its CPUs away, which can double a figure."""
+    for _ in range(_MOST_TRIES):
+        before = psutil.cpu_times()
+        result = measure()
+        spent = [now - then for now, then in zip(psutil.cpu_times(), before, strict=True)]
+        if spent[before._fields.index("steal")] <= _MOST_STOLEN * sum(spent):
+            break
+    return result
 
 
 class Server:

@@ -4,11 +4,13 @@ import gzip
 import json
 from decimal import Decimal
 
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from gateway.identity import exact_json
 from gateway.identity.body import BodyRules, read_body
+from gateway.problems import Problem
 
 JSON, FORM = b"application/json", b"application/x-www-form-urlencoded"
 RULES = BodyRules(
@@ -181,3 +183,19 @@ def test_a_damaged_body_still_has_a_steady_fingerprint(sample, at, damage, encod
         assert digest(body, content_type, encoding, **narrowing, **wanted) == digest(
             body, content_type, encoding, **narrowing
         )
+
+
+def depth_of(value):
+    children = value.values() if isinstance(value, dict) else value if isinstance(value, list) else None
+    return 0 if children is None else 1 + max(map(depth_of, children), default=0)
+
+
+_TRICKY = st.text('[]{}"\\a', max_size=4)
+
+
+@given(st.recursive(_TRICKY, lambda inner: st.lists(inner, max_size=3) | st.dictionaries(_TRICKY, inner, max_size=3)))
+def test_depth_is_counted_outside_strings_only(value):
+    depth, body = depth_of([[value]]), json.dumps([[value]]).encode()
+    assert exact_json.parse(body, max_depth=depth)[0] == [[value]]
+    with pytest.raises(Problem, match="nested"):
+        exact_json.parse(body, max_depth=depth - 1)

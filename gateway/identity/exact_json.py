@@ -17,6 +17,8 @@ Location = tuple[str | int, ...]
 _PLAIN_DIGITS = 31  # longer integers are written with an exponent, so that 1e999 stays short
 _DIGITS_AS_ZERO = bytes(48 if 48 <= byte <= 57 else 32 for byte in range(256))
 _LONG_RUN = b"0" * (_PLAIN_DIGITS + 1)
+_BRACES_AS_BRACKETS = bytes.maketrans(b"{}", b"[]")
+_NOT_STRUCTURE = bytes(set(range(256)) - set(b'[]{}"'))
 _ESCAPED_COLON = re.compile(rb"\\u003[aA]")
 
 encode = msgspec.json.Encoder(order="sorted").encode
@@ -39,7 +41,7 @@ def parse(body: bytes, max_depth: int = 100, max_number: int = 1000) -> tuple[An
             raise _too_long(max_number) from None
         raise NotCanonical from None
     if len(body) > 2 * max_depth and body.count(b"{") + body.count(b"[") > max_depth:
-        _check_depth(document, max_depth)
+        _check_depth(body, max_depth)
     if _LONG_RUN in body.translate(_DIGITS_AS_ZERO):
         document = _shorten_integers(document, max_number)
     canonical = encode(document)
@@ -58,7 +60,7 @@ def lenient_readings(body: bytes, max_depth: int) -> list[Any]:
     except RecursionError:
         raise _too_deep(max_depth) from None
     for reading in readings:
-        _check_depth(reading, max_depth)
+        _check_depth(json.dumps(reading).encode(), max_depth)
     return readings
 
 
@@ -138,16 +140,12 @@ def _shorten_integers(value: Any, max_number: int) -> Any:
     return _number(str(value), max_number) if type(value) is int and abs(value) >= 10**_PLAIN_DIGITS else value
 
 
-def _check_depth(document: Any, max_depth: int) -> None:
-    level = [document] if type(document) in (dict, list) else []
+def _check_depth(text: bytes, max_depth: int) -> None:
+    """Keeps the brackets of valid JSON that are outside strings, then peels off the innermost pairs."""
+    marks = text.replace(b"\\\\", b"").replace(b'\\"', b"").translate(_BRACES_AS_BRACKETS, _NOT_STRUCTURE)
+    brackets = b"".join(marks.replace(b'""', b"").split(b'"')[::2])
     for _ in range(max_depth):
-        level = [
-            child
-            for parent in level
-            for child in (parent.values() if type(parent) is dict else parent)
-            if type(child) in (dict, list)
-        ]
-        if not level:
+        if not (brackets := brackets.replace(b"[]", b"")):
             return
     raise _too_deep(max_depth)
 

@@ -5,11 +5,11 @@ import logging
 import re
 from collections.abc import Iterable, Iterator
 from typing import Any
-from urllib.parse import parse_qsl
 
 from python_multipart import MultipartParser
 from python_multipart.exceptions import FormParserError
 from python_multipart.multipart import parse_options_header
+from yarl import query_to_pairs
 
 from gateway.identity import exact_json
 from gateway.identity.exact_json import NotCanonical
@@ -32,9 +32,11 @@ def parse_urlencoded(body: bytes, max_fields: int) -> Form:
 
 
 def parse_query(query: str) -> Form:
-    pairs = parse_qsl(query, keep_blank_values=True, encoding="latin-1")
-    every_byte = "".join(map("".join, pairs))
-    if not every_byte.isascii() or "\0" in every_byte:
+    """`query` has one character for each byte."""
+    pairs = query_to_pairs(query)
+    decoded = "".join(map("".join, pairs))
+    if not query.isascii() or "\ufffd" in decoded or "\0" in decoded:  # bytes may have been lost
+        pairs = query_to_pairs(query, encoding="latin-1")
         pairs = [(_text(name.encode("latin-1")), _text(value.encode("latin-1"))) for name, value in pairs]
     return _group(pairs)
 
