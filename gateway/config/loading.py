@@ -168,7 +168,7 @@ def _route_tables(top: Table, complaints: list[Complaint]) -> Iterator[Table]:
     for written, place in zip(listed, listed.places, strict=True):
         own = written if isinstance(written, dict) else {"match": written}
         table = Table(place)
-        for name in Inherited.model_fields.keys() & top.keys():
+        for name in filter(top.__contains__, Inherited.model_fields):
             table.put(name, top[name], top.places[name])
         table.overlay(defaults)
         bundle = preset({**defaults, **own})
@@ -214,7 +214,11 @@ def _describe(model: type[Section], error: ErrorDetails) -> str:
     if kind == "extra_forbidden":
         return f"unknown setting `{name}`; {_suggest(model, path)}"
     if kind == "missing":
-        example = ", such as `upstream: http://127.0.0.1:3000` or `--upstream URL`" if name == "upstream" else ""
+        example = (
+            ", such as `upstream: http://127.0.0.1:3000` in the file that -c names, or `--upstream URL`"
+            if name == "upstream"
+            else ""
+        )
         return f"`{name}` is missing; add it{example}"
     text = (
         error["msg"].removeprefix("Value error, ").replace("json_path", "json").replace("Input should be", "expected")
