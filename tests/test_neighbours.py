@@ -1,6 +1,8 @@
 """What one client does must not cost another its answer, its identity or its guarantee."""
 
 import collections
+import contextlib
+import re
 
 import pytest
 
@@ -55,6 +57,35 @@ def test_invalid_requests_end_the_connection_and_raise_no_alarm(start_gateway, b
     gateway.post("/pay", "last")
     gateway.wait_for_log("request", key="last")
     assert gateway.logs("internal_error") == []
+
+
+UPGRADE = {"Connection": "Upgrade", "Upgrade": "websocket"}
+
+
+@pytest.mark.parametrize("headers", [{}, UPGRADE])
+def test_pipelined_answers_keep_their_order_in_a_crowd(start_gateway, backend, key, headers):
+    gateway = start_gateway({"upstream": backend.url, "routes": ["POST /pay"]})
+    with contextlib.ExitStack() as stack:
+        for number in range(5):
+            stack.enter_context(gateway.connect()).send(gateway.encode("POST", "/pay", f"k{number}", body="ab")[:-1])
+        eventually(lambda: gateway.metric("idemgw_in_flight_requests") == 5)
+        wire = stack.enter_context(gateway.connect())
+        keyless = [gateway.encode("POST", "/pay", headers=last) for last in ({}, {"Connection": "close"})]
+        wire.send(gateway.encode("POST", "/pay", key, headers=headers) + b"".join(keyless))
+        answers = b"".join(iter(lambda: wire.socket.recv(65536), b""))
+    assert re.findall(rb"HTTP/1.1 (\d+)", answers) == [b"201", b"400", b"400"]
+
+
+def test_a_connection_goes_on_after_a_declined_upgrade_with_a_slow_body(start_gateway, backend, key):
+    gateway = start_gateway({"upstream": backend.url})
+    request = gateway.encode("POST", "/pay", key, body="abcd", headers=UPGRADE)
+    with gateway.connect() as wire:
+        wire.send(request[:-4])
+        eventually(lambda: gateway.metric("idemgw_in_flight_requests") == 1)
+        wire.send(request[-4:])
+        assert wire.reply().status == 201
+        wire.send(request)
+        assert wire.reply().replayed
 
 
 def test_check_names_a_route_that_an_earlier_one_hides(tmp_path):

@@ -53,15 +53,18 @@ class Upstream:
         """The probe, the fence and the write follow one another with nothing in between."""
         if exchange.failure:
             return
-        if keep and (connection := self.idle_connection()):
-            try:
+        try:
+            if keep and (connection := self.idle_connection()):
                 connection.send(exchange, head, body, deadline, keep=keep)
-            except NotSent as error:
-                exchange.give_up(error)
-        else:
-            task = asyncio.create_task(self._connect_and_send(exchange, head, body, deadline, keep))
-            self._connecting.add(task)
-            task.add_done_callback(self._connecting.discard)
+            else:
+                task = asyncio.create_task(self._connect_and_send(exchange, head, body, deadline, keep))
+                self._connecting.add(task)
+                task.add_done_callback(self._connecting.discard)
+        except NotSent as error:
+            exchange.give_up(error)
+        except Exception:
+            exchange.abandon()  # its reader must not wait for ever
+            raise
 
     async def _connect_and_send(
         self, exchange: Exchange, head: bytes, body: bytes, deadline: float, keep: bool

@@ -41,7 +41,17 @@ class _InlineTasks:
 
 
 class Connection(RequestHandler):
-    __slots__ = ("_head_bytes", "_listener", "_payload", "_was_paused", "capacity", "had_large_read", "peer", "scheme")
+    __slots__ = (
+        "_deferred",
+        "_head_bytes",
+        "_listener",
+        "_payload",
+        "_was_paused",
+        "capacity",
+        "had_large_read",
+        "peer",
+        "scheme",
+    )
 
     def __init__(self, listener: "Listener") -> None:
         limits = listener.capacity.limits
@@ -57,6 +67,7 @@ class Connection(RequestHandler):
             read_bufsize=READ_AHEAD,
         )
         self._listener = listener
+        self._deferred = b""
         self._head_bytes = 0
         self._payload: StreamReader | None = None
         self.had_large_read = self._was_paused = False
@@ -102,14 +113,17 @@ class Connection(RequestHandler):
 
     async def _handle_request(self, request: Any, start_time: float | None, request_handler: Any) -> tuple[Any, bool]:
         """aiohttp's own goes on to send a response, and ours has been sent. It is still needed for its odd cases."""
-        if self._upgraded or request_handler != self._listener.server.request_handler:
+        if request_handler != self._listener.server.request_handler:
             return await super()._handle_request(request, start_time, request_handler)
         self._current_request = request
         try:
-            return await request_handler(request), False
+            response = await request_handler(request)
         finally:
             self._current_request = None
             request._finish()
+        if self._upgraded:  # a declined upgrade, after which it must parse again
+            return await self.finish_response(request, response, start_time)
+        return response, False
 
     def pause_reading(self) -> None:
         self._was_paused = True
@@ -120,15 +134,17 @@ class Connection(RequestHandler):
         if self._was_paused:
             super().resume_reading(resume_parser)
 
-    def write(self, data: bytes) -> None:
-        """Does nothing if the client has gone."""
-        if self.transport is not None and not self.transport.is_closing():
+    def write(self, data: bytes = b"") -> None:
+        """After whatever was waiting for a burst. Does nothing if the client has gone."""
+        data, self._deferred = self._deferred + data, b""
+        if data and self.transport is not None and not self.transport.is_closing():
             self.transport.write(data)
 
     def write_last(self, data: bytes, keep_alive: bool) -> None:
-        """The end of an answer. It can wait for a burst unless the connection has something else to do first."""
+        """The end of an answer. It can wait for a burst unless the connection is about to close."""
         if keep_alive and self.capacity.guarded + self.capacity.passed > CROWD and not (self._messages or self._close):
-            self._listener.burst.add(self, data)
+            self._deferred += data
+            self._listener.burst.add(self)
         else:
             self.write(data)
 
@@ -165,7 +181,7 @@ class Connection(RequestHandler):
         self._messages.clear()
         if transport := self.transport:
             head = STATUS_LINES[answer.status] + answer.head + b"Content-Length: %d\r\n" % len(answer.body)
-            transport.write(head + b"Connection: close\r\n\r\n" + answer.body)
+            self.write(head + b"Connection: close\r\n\r\n" + answer.body)
             if self._task_handler:
                 self._task_handler.cancel()
             self.transport = None  # or the cancelled task would close it at once
@@ -185,6 +201,9 @@ class Listener:
 
     async def start(self, listening: socket.socket, tls: ssl.SSLContext | None) -> None:
         loop = asyncio.get_running_loop()
+        if hasattr(socket, "TCP_USER_TIMEOUT"):  # or a client that never reads its last answer keeps its connection
+            seconds = max(self.capacity.limits.stream_idle, self.capacity.limits.client_timeout)
+            listening.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, min(int(seconds * 1000), 2**31 - 1))
         self._accepting = await loop.create_server(lambda: Connection(self), sock=listening, ssl=tls, backlog=4096)
 
     def stop_accepting(self) -> None:
