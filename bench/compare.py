@@ -70,13 +70,20 @@ def measure_latency(rig: Rig, servers: dict[str, Server], options: Namespace) ->
     targets = {DIRECT: rig.backend} | {name: servers[name] for name in ("gateway", "idemkit") if name in servers}
     alone: dict[str, list[float]] = {name: [] for name in targets}
     paced: dict[str, list[float]] = {name: [] for name in targets}
-    reached = rig.backend_requests()
+
+    def timed(load: Callable[..., Any], *arguments: Any) -> list[float]:
+        def measure() -> list[float]:
+            reached, latencies = rig.backend_requests(), uvloop.run(load(*arguments))
+            if rig.backend_requests() - reached != len(latencies):
+                raise BenchError("latency: not every first request reached the backend once")
+            return latencies
+
+        return undisturbed(measure)
+
     for _ in range(options.rounds):
         for name, server in targets.items():
-            alone[name] += uvloop.run(hammer(server.port, posts(), options.seconds / 4))
-            paced[name] += uvloop.run(open_loop(server.port, options.rate, options.seconds))
-    if rig.backend_requests() - reached != sum(map(len, [*alone.values(), *paced.values()])):
-        raise BenchError("latency: not every first request reached the backend once")
+            alone[name] += timed(hammer, server.port, posts(), options.seconds / 4)
+            paced[name] += timed(open_loop, server.port, options.rate, options.seconds)
     return {
         "median_us": {name: median(taken) * 1e6 for name, taken in alone.items()},
         "rate": options.rate,

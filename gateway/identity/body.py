@@ -49,9 +49,8 @@ def read_body(
     """`raw_digest` is the SHA-256 of `raw`, if the caller has it already."""
     plain = _decoded(rules, raw, encoding, time_for) if encoding else raw
     kind = _kind(content_type) if rules.parse == "auto" else rules.parse
-    is_slow = (
-        kind == "form" or rules.fields or rules.ignore or rules.notes or rules.key_sources
-    )  # read in Python, not C
+    # These are read in Python, not in C.
+    is_slow = kind == "form" or rules.fields or rules.ignore or rules.notes or rules.key_sources
     if len(plain) > (time_for // 4 if is_slow else time_for) and (kind != "bytes" or rules.key_sources):
         raise TooMuchWork
     if kind == "form" and plain[:64].lstrip()[:1] in (b"{", b"["):

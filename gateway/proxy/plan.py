@@ -93,11 +93,9 @@ class Plan:
             stored = Answer(status, b"")
         elif whole and len(answer.body) <= route.max_response:
             stored = Answer(status, self._storable(answer.head), answer.body, answer.reason)
-        return (
-            Outcome(Event.SUCCESS, status, stored)
-            if status < 400
-            else Outcome(Event.ERROR, status, stored, f"status_{status}")
-        )
+        if status < 400:
+            return Outcome(Event.SUCCESS, status, stored)
+        return Outcome(Event.ERROR, status, stored, f"status_{status}")
 
     async def _ask(self, target: str, headers: Sequence[Header], peer: str, scheme: bytes) -> Answer:
         try:
