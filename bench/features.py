@@ -70,9 +70,9 @@ def run(rig: Rig, options: Namespace) -> dict[str, Any]:
             plain.append(undisturbed(lambda: meter.first("Plain first request", plain_gateway, posts())))
         try:
             if name in COSTS:
-                costs += undisturbed(lambda cases=COSTS[name]: list(cases(meter)))
+                costs.extend(COSTS[name](meter))
             else:
-                latency = undisturbed(lambda: neighbours(meter))
+                latency = neighbours(meter)
         except BenchError as error:
             failed[name] = str(error)
 

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from bench.load import LOADS, run_round
-from bench.process import BenchError, Server
+from bench.process import BenchError, Server, undisturbed
 from bench.report import progress, show
 from bench.rig import Rig, tool
 
@@ -35,8 +35,8 @@ def _layer(frames: list[str]) -> str:
 def _sample(rig: Rig, gateway: Server, load: str, seconds: int) -> dict[str, Counter[str]]:
     """Samples by layer and function."""
     stacks = gateway.home / "stacks"
-    command = [tool("py-spy"), "record", "--pid", str(gateway.tree()[0].pid), "--subprocesses", "--nonblocking"]
-    command += ["--rate", "400", "--duration", str(seconds), "--function", "--full-filenames", "--format", "raw"]
+    command = [tool("py-spy"), "record", "--pid", str(gateway.tree()[0].pid), "--nonblocking"]
+    command += ["--rate", "900", "--duration", str(seconds), "--function", "--full-filenames", "--format", "raw"]
     with subprocess.Popen([*command, "-o", stacks], stdout=subprocess.DEVNULL, stderr=subprocess.PIPE) as spy:
         run_round(rig, gateway, load, seconds)
         complaint = spy.communicate()[1].decode()
@@ -54,7 +54,7 @@ def _sample(rig: Rig, gateway: Server, load: str, seconds: int) -> dict[str, Cou
 def run(rig: Rig, options: Namespace) -> dict[str, Any]:
     gateway = rig.gateway()
     run_round(rig, gateway, options.load, 1)
-    cpu_us = run_round(rig, gateway, options.load, 3).cpu_us
+    cpu_us = undisturbed(lambda: run_round(rig, gateway, options.load, 3)).cpu_us
     progress("Sampling")
     samples = _sample(rig, gateway, options.load, options.seconds)
     total = sum(functions.total() for functions in samples.values())
