@@ -121,7 +121,7 @@ class CredentialRule:
     def material(self, request: Request) -> bytes:
         fields = request.fields
         parts = []
-        for name in sorted(filter(self._counts, fields)):
+        for name in self.headers(request):
             parts.append(b"%b:%b" % (name, fields[name]))
         if b"cookie" in fields:
             parts += [b"=%b=%b" % pair for pair in self.cookies(request)]
