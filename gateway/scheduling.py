@@ -1,9 +1,29 @@
-"""Two ways to ask less of the event loop."""
+"""Three ways to ask less of the event loop."""
 
 import asyncio
 import time
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+
+
+def resolve(future: asyncio.Future[T], result: T, alone: bool) -> None:
+    """Sets the result, unless there is one.
+
+    A request that is `alone` goes on at once, up to its next wait, and the caller tidies up while it waits. In a crowd
+    each is left to the next turn of the loop, since the same step for one after another keeps the CPU's caches warm.
+    """
+    if alone and (callbacks := future._callbacks):  # one that is done has none
+        wake, context = callbacks[0]
+        future.remove_done_callback(wake)
+        future.set_result(result)
+        try:
+            context.run(wake, future)
+        except RuntimeError:  # asyncio refuses to enter one task from inside another
+            future.get_loop().call_soon(wake, future, context=context)
+    elif not future.done():
+        future.set_result(result)
 
 
 class Alarm:

@@ -7,6 +7,7 @@ import abc
 import asyncio
 import time
 from collections.abc import Coroutine
+from operator import attrgetter
 from typing import Any
 
 from gateway.store.contract import Observer, Operation
@@ -23,28 +24,28 @@ class Batcher(abc.ABC):
         self._queue: list[Operation] = []
         self._queued_bytes = 0
         self._batch: list[Operation] = []
+        """Claims first: a full Redis refuses only the first write of a script."""
         self._started = 0.0
         self._closed = self._busy = False
         self._quiet = True
-        """The last operation travelled alone, so the next does not wait for company."""
+        """Idle, and the last operation travelled alone, so the next does not wait for company."""
         self._task: asyncio.Task[None] | None = None
 
     def submit(self, operation: Operation) -> None:
-        if self._closed:
-            return operation.fail("the store is closed")
-        self._queue.append(operation)
-        self._queued_bytes += len(operation.data)
-        if not self._busy:
-            self._busy = True
-            if self._quiet:
-                self._next()
-            else:
+        if self._quiet:
+            self._start([operation])
+        elif self._closed:
+            operation.fail("the store is closed")
+        else:
+            self._queue.append(operation)
+            self._queued_bytes += len(operation.data)
+            if not self._busy:
+                self._busy = True
                 self._loop.call_soon(self._next)
-        return None
 
     async def stop(self) -> list[Operation]:
         """Returns the operations that are still unanswered."""
-        self._closed = True
+        self._closed, self._quiet = True, False
         for operation in self._batch:
             operation.resent = True
         left, self._batch, self._queue = self._batch + self._queue, [], []
@@ -67,11 +68,11 @@ class Batcher(abc.ABC):
 
     def _done(self) -> None:
         self._observer.store_called(time.monotonic() - self._started)
-        self._quiet, self._batch = len(self._batch) == 1 and not self._queue, []
         if self._queue:
             self._loop.call_soon(self._next)
         else:
-            self._busy = False
+            self._busy, self._quiet = False, len(self._batch) == 1 and not self._closed
+        self._batch = []
 
     def _in_task(self, work: Coroutine[Any, Any, None]) -> None:
         """For a step that has to await."""
@@ -87,23 +88,29 @@ class Batcher(abc.ABC):
         if self._closed:
             return
         if len(self._queue) <= _BATCH_OPERATIONS and self._queued_bytes <= BATCH_BYTES:
-            self._batch, self._queue, self._queued_bytes = self._queue, [], 0
+            batch, self._queue, self._queued_bytes = self._queue, [], 0
         else:
-            self._take_some()
-        self._started = time.monotonic()
+            batch = self._take_some()
+        batch.sort(key=attrgetter("claim"), reverse=True)
+        self._start(batch)
+
+    def _start(self, batch: list[Operation]) -> None:
+        self._batch, self._started = batch, time.monotonic()
+        self._busy, self._quiet = True, False
         try:
             self._begin()
         except Exception as error:
             self._failed(error)
 
-    def _take_some(self) -> None:
+    def _take_some(self) -> list[Operation]:
         count = size = 0
         for operation in self._queue[:_BATCH_OPERATIONS]:
             if count and size + len(operation.data) > BATCH_BYTES:
                 break
             count, size = count + 1, size + len(operation.data)
-        self._batch, self._queue = self._queue[:count], self._queue[count:]
+        batch, self._queue = self._queue[:count], self._queue[count:]
         self._queued_bytes -= size
+        return batch
 
 
 def fail(operations: list[Operation], message: str, *, maybe_written: bool = False) -> None:

@@ -2,8 +2,7 @@
 
 import abc
 import asyncio
-from collections.abc import Awaitable, Callable
-from functools import cached_property
+from collections.abc import Awaitable
 from typing import Literal, NamedTuple
 
 import msgspec
@@ -95,14 +94,12 @@ class Observer:
 class Store(abc.ABC):
     """Every method raises StoreError, and nothing else, when the store does not do as asked."""
 
-    @cached_property
-    def _new_future(self) -> Callable[[], asyncio.Future[Seen]]:
-        return asyncio.get_running_loop().create_future  # finding the loop costs a system call
+    def __init__(self) -> None:
+        self._spare_futures: list[asyncio.Future[Seen]] = []
+        """Made ahead, while the operation before was on its way."""
 
     def read(self, id: bytes) -> Awaitable[Seen]:
-        operation = Operation(self._new_future(), id)
-        self._submit(operation)
-        return operation.future
+        return self.swap(id, ABSENT, ABSENT, b"", False, 0)
 
     def swap(
         self,
@@ -119,8 +116,9 @@ class Store(abc.ABC):
         An indexed record never expires, and is due in `milliseconds`. Any other expires in that time.
         A claim is refused unless the store can be trusted to keep it. Other writes go through even when it is full.
         """
-        future = self._new_future()
+        future = self._spare_futures.pop() if self._spare_futures else asyncio.Future()
         self._submit(Operation(future, id, expected, version, data, indexed, milliseconds, claim))
+        self._spare_futures.append(future.get_loop().create_future())
         return future
 
     @abc.abstractmethod

@@ -2,10 +2,7 @@
 
 import asyncio
 import contextlib
-import struct
-from binascii import hexlify
-from collections.abc import Collection
-from functools import partial
+from collections.abc import Iterator
 from typing import Any, Protocol
 
 import msgspec
@@ -14,20 +11,20 @@ from redis import exceptions
 
 from gateway.config import schema
 from gateway.config.values import Address
+from gateway.scheduling import resolve
 from gateway.store.batching import BATCH_BYTES, Batcher, fail
-from gateway.store.contract import VERSION_SIZE, Observer, Operation, Seen
+from gateway.store.contract import Observer, Operation, Seen
+from gateway.store.redis import swapping
 from gateway.store.redis.backlog import Backlog
 from gateway.store.redis.inspection import Inspection, inspect
-from gateway.store.redis.layout import SWAP, Layout
-from gateway.store.redis.markers import Markers
+from gateway.store.redis.layout import Layout
+from gateway.store.redis.markers import Markers, why_closed
 from gateway.store.redis.quorum import Quorum
 from gateway.store.redis.topology import FAILURES, Topology, describe
 from gateway.store.redis.wire import Wire
 
-_ABSENT, _SWAPPED, _ASK_AGAIN = 0, 1, 2  # as in swap.lua
-_DATA = VERSION_SIZE + 6
-_TERMS, _HEADER = struct.Struct(">ddhhbbd").pack, struct.Struct(">bd8s").pack
 _REDIRECTS = (exceptions.AskError, exceptions.TryAgainError, exceptions.ClusterDownError)  # MOVED is an AskError
+_NO_VALUES: Iterator[bytes] = iter(())
 _BACKLOG_SECONDS, _BACKLOG_WAIT = 0.5, 20  # when no claim comes along: how soon to ask, and for how many milliseconds
 
 
@@ -39,19 +36,19 @@ class Router(Protocol):
 
 
 class _Call(msgspec.Struct, gc=False):
-    """A batch on its way. The terms are taken once, since an inspection may change the quorum meanwhile."""
+    """A batch on its way, with the terms that it was sent under: an inspection may change the quorum meanwhile."""
 
     groups: dict[int, list[Operation]]
-    terms: dict[int, bytes]
     barred: str
     acks: int
-    replies: dict[int, Any] = {}
+    counts: list[tuple[int, int, int]] = []
+    """For each group that answered: the claims and the replicas that its marker counts."""
     unconfirmed: list[tuple[Operation, Seen]] = []
     again: list[Operation] = []
     redirected: list[Operation] = []
 
 
-_NO_CALL = _Call({}, {}, "", 0)
+_NO_CALL = _Call({}, "", 0)
 
 
 class Link(Batcher):
@@ -69,7 +66,7 @@ class Link(Batcher):
         self.address = address
         self.inspection: Inspection | None = None
         self.quorum = Quorum(address, settings, markers)
-        self._settings = settings
+        self._timeout = settings.timeout
         self._topology = topology
         self._layout = layout
         self._markers = markers
@@ -78,8 +75,11 @@ class Link(Batcher):
         self._patience = max(1, int(settings.timeout * 500))
         self._connection = topology.connection(address)
         self._wire: Wire | None = None
-        self._call, self._deadline = _NO_CALL, 0.0
-        self._is_reused = self._sent = self._demoted = False
+        self._call = _NO_CALL
+        self._calls = swapping.Calls(layout)
+        self._script = swapping.BY_HASH
+        self._unfit = ""
+        self._is_new = self._demoted = False
         self._stalled = ""
         """Set after a timeout. Until the server answers an inspection, operations fail at once."""
 
@@ -90,6 +90,7 @@ class Link(Batcher):
         if before and before.server == inspection.server and before.evictions < inspection.evictions:
             self._markers.declare_loss()
         self.inspection, self._stalled = inspection, ""
+        self._unfit = inspection.unfit.text if inspection.unfit else ""
         self.quorum.inspected(inspection.replicas)
         if any(finding.topic == "role" for finding in inspection.findings):
             self._demoted = True
@@ -108,30 +109,53 @@ class Link(Batcher):
         await super().close()
         await self._disconnect()
 
-    def _begin(self) -> None:
-        self._deadline = self._started + self._settings.timeout
-        # After a failover, the same name may lead to the new primary.
-        self._is_reused = self._sent = bool(self._wire and self._wire.is_open and not self._demoted)
+    def _begin(self, is_new: bool = False) -> None:
+        wire = self._wire
+        if not is_new and (self._stalled or self._demoted or not wire or not wire.is_open):
+            return self._recover()
+        assert wire
+        groups = _by_bucket(self._batch) if self._topology.is_cluster else {0: self._batch}
+        markers, quorum = self._markers, self.quorum
+        barred = self._unfit or (quorum.shortage if quorum.acks else "")
+        pieces: list[bytes] = []
+        for group in groups:
+            terms = swapping.pack_terms(
+                markers.claims[group],
+                BATCH_BYTES // len(groups),
+                markers.quarantine,
+                quorum.announced,
+                quorum.known,
+                group in quorum.to_lower,
+                barred,
+            )
+            self._calls.add(pieces, self._script, group, terms, groups[group])
+        self._is_new = is_new
+        wire.call(b"".join(pieces), len(groups), self._started + self._timeout, self._received)
+        if wire.is_open:  # or it has failed already
+            self._call, self._script = _Call(groups, barred, quorum.acks), swapping.BY_HASH
+        return None
+
+    def _recover(self) -> None:
         if self._stalled:
             fail(self._batch, self._stalled)
             self._done()
-        elif self._is_reused:
-            self._send_batch()
-        else:
+        else:  # after a failover, the same name may lead to the new primary
+            self._is_new = True
             self._in_task(self._connect_and_send())
 
     async def _connect_and_send(self) -> None:
         self._demoted = False
         self._hang_up()
-        async with asyncio.timeout(self._settings.timeout):
+        async with asyncio.timeout(self._timeout):
             await self._disconnect()
             await self._connection.connect()  # type: ignore[no-untyped-call]
             await self.inspect()  # it may have restarted as something else
         if not self._closed:  # a library may swallow the cancellation
-            self._wire, self._sent = Wire(self._connection, self._failed), True
-            self._send_batch()
+            self._wire = Wire(self._connection, self._failed)
+            self._begin(is_new=True)
 
     def _failed(self, error: Exception) -> None:
+        was_sent = self._wire is not None
         self._hang_up()  # a reply left unread would be taken for the next batch's
         if not isinstance(error, FAILURES):
             return super()._failed(error)
@@ -140,107 +164,87 @@ class Link(Batcher):
             self._stalled = message
         for operation in self._batch:
             # It may only have been closed while idle, and swaps are safe to resend.
-            if self._is_reused and not (timed_out or operation.resent or operation.future.done()):
+            if not (self._is_new or timed_out or operation.resent or operation.future.done()):
                 operation.resent = True
                 self.submit(operation)
             else:
-                operation.fail(message, maybe_written=self._sent)
+                operation.fail(message, maybe_written=was_sent)
         return self._done()
 
-    def _send_batch(self) -> None:
-        groups = {0: self._batch}
-        if self._topology.is_cluster:
-            groups = {}
-            for operation in self._batch:
-                groups.setdefault(operation.id[0], []).append(operation)
-        unfit, quorum = self.inspection and self.inspection.unfit, self.quorum
-        barred = unfit.text if unfit else quorum.shortage if quorum.acks else ""
-        self._call = call = _Call(groups, {}, barred, quorum.acks)
-        room = BATCH_BYTES // len(groups)
-        for group in groups:
-            call.terms[group] = _TERMS(*self._markers.arguments(group), *quorum.arguments(group), bool(barred), room)
-        self._send(groups, b"EVALSHA", SWAP.sha)
-
-    def _send(self, groups: Collection[int], command: bytes, script: bytes) -> None:
-        prefixes, indexes, call = self._layout.prefixes, self._layout.indexes, self._call
-        commands = []
-        for group in groups:
-            keys, arguments = [self._layout.markers[group]], [call.terms[group]]
-            for operation in call.groups[group]:
-                id = operation.id
-                keys += prefixes[id[0]] + hexlify(id), indexes[id[0]]
-                kind = 1 + operation.indexed + 2 * operation.claim if operation.version else 0
-                arguments += (
-                    _HEADER(kind, operation.milliseconds, operation.version) + operation.expected,
-                    operation.data,
-                )
-            commands.append(pack_command((command, script, b"%d" % len(keys), *keys, *arguments)))  # type: ignore[arg-type]
-        assert self._wire
-        self._wire.call(commands, self._deadline, partial(self._received, groups, command == b"EVAL"))
-
-    def _received(self, groups: Collection[int], loaded: bool, replies: list[Any]) -> None:
-        call, quorum = self._call, self.quorum
-        call.replies.update(zip(groups, replies, strict=True))
-        unloaded = []
-        for group in groups:
-            if type(reply := call.replies[group]) is list:
-                quorum.observe(group, reply[3])
-                self._markers.observe(group, reply, confirmed=not quorum.acks)
-                self._deliver(call.groups[group], reply, call)
-            elif isinstance(reply, exceptions.NoScriptError) and not loaded:
-                unloaded.append(group)
+    def _received(self, replies: list[Any]) -> None:
+        call = self._call
+        for group in call.groups:
+            operations, reply = call.groups[group], replies.pop(0)
+            if type(reply) is bytes:
+                self._deliver(call, group, operations, reply, _NO_VALUES)
+            elif type(reply) is list:
+                values = iter(reply)
+                self._deliver(call, group, operations, next(values), values)
+            elif isinstance(reply, exceptions.NoScriptError):
+                self._script = swapping.BY_SOURCE
+                call.again += operations
             elif isinstance(reply, _REDIRECTS):
-                call.redirected += call.groups[group]
+                call.redirected += operations
+            elif isinstance(reply, exceptions.ConnectionError):  # still loading, or the login is gone
+                raise reply
             else:
-                fail(call.groups[group], describe(self.address, reply), maybe_written=True)
-        if unloaded:
-            self._send(unloaded, b"EVAL", SWAP.source)
-        elif call.unconfirmed:
+                fail(operations, describe(self.address, reply), maybe_written=True)
+        if call.unconfirmed:
             self._wait(call.acks, self._patience)
         elif call.acks and not call.barred and self._backlog.age > _BACKLOG_SECONDS:
             self._wait(call.acks, _BACKLOG_WAIT)
         else:
             self._end_call()
 
-    def _deliver(self, operations: list[Operation], reply: list[Any], call: _Call) -> None:
-        now, acks = reply[0], call.acks
-        for operation, result in zip(operations, reply[4:], strict=True):
-            if type(result) is bytes:
-                written_at = int.from_bytes(result[VERSION_SIZE:_DATA])
-                operation.finish(Seen(now, False, result[:VERSION_SIZE] or b"?", written_at, result[_DATA:]))
-            elif result == _SWAPPED:
+    def _deliver(
+        self, call: _Call, group: int, operations: list[Operation], reply: bytes, values: Iterator[bytes]
+    ) -> None:
+        now, claims, closed_until, replicas = swapping.read_head(reply)
+        alone, at = len(self._batch) == 1, swapping.HEAD_SIZE
+        for operation in operations:
+            result, at = reply[at], at + 1
+            if result == swapping.SWAPPED:
                 seen = Seen(now, True, operation.version, now)
-                if not acks:
-                    operation.finish(seen)
+                if not call.acks:
+                    resolve(operation.future, seen, alone)
                 elif operation.claim:
                     call.unconfirmed.append((operation, seen))
                 else:
-                    operation.finish(seen)
                     self._backlog.add(operation)
-            elif result == _ABSENT:
-                operation.finish(Seen(now))
-            elif isinstance(result, list):
-                operation.fail(f"Redis at {self.address}: {result[0].decode(errors='replace')}")
-                self._demoted |= result[0].startswith(b"READONLY")
-            elif result != _ASK_AGAIN and (why := call.barred or self._markers.quarantine(reply)):
+                    resolve(operation.future, seen, alone)
+            elif result == swapping.FOUND:
+                resolve(operation.future, swapping.found(next(values), now), alone)
+            elif result == swapping.ABSENT:
+                resolve(operation.future, Seen(now), alone)
+            elif result == swapping.FAILED:
+                error = next(values)
+                operation.fail(f"Redis at {self.address}: {error.decode(errors='replace')}")
+                self._demoted |= error.startswith(b"READONLY")
+            elif result == swapping.BARRED and (why := call.barred or why_closed(now, closed_until)):
                 operation.fail(why)
             else:  # or it was barred for not waiting for replicas, which the next batch will
                 call.again.append(operation)
+        self.quorum.observe(group, replicas)
+        self._markers.observe(group, now, closed_until)
+        self._markers.count(group, claims, confirmed=not self.quorum.acks)
+        call.counts.append((group, claims, replicas))
 
     def _wait(self, acks: int, milliseconds: int) -> None:
         """On the connection that wrote: anywhere else WAIT proves nothing."""
         assert self._wire
-        self._wire.call([pack_command((b"WAIT", acks, milliseconds))], self._deadline, self._waited)  # type: ignore[arg-type]
+        command = pack_command((b"WAIT", acks, milliseconds))  # type: ignore[arg-type]
+        self._wire.call(command, 1, self._started + self._timeout, self._waited)
 
     def _waited(self, replies: list[Any]) -> None:
         call, count = self._call, replies[0]
         if isinstance(count, int) and count >= call.acks:
             self._backlog.clear()
+            for group, claims, replicas in call.counts:
+                self._markers.count(group, claims, confirmed=self.quorum.covers(replicas, call.acks))
             for operation, seen in call.unconfirmed:
-                operation.finish(seen)
-            for group, reply in call.replies.items():
-                if type(reply) is list:
-                    self._markers.observe(group, reply, confirmed=self.quorum.covers(reply[3], call.acks))
+                resolve(operation.future, seen, len(self._batch) == 1)
+        elif isinstance(count, exceptions.ConnectionError):
+            raise count
         else:
             text = f"Redis at {self.address}: fewer than {call.acks} replicas acknowledged the claim in time"
             fail([operation for operation, _ in call.unconfirmed], text, maybe_written=True)
@@ -265,3 +269,10 @@ class Link(Batcher):
     async def _disconnect(self) -> None:
         with contextlib.suppress(*FAILURES):
             await self._connection.disconnect(nowait=True)
+
+
+def _by_bucket(operations: list[Operation]) -> dict[int, list[Operation]]:
+    groups: dict[int, list[Operation]] = {}
+    for operation in operations:
+        groups.setdefault(operation.id[0], []).append(operation)
+    return groups

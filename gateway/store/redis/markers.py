@@ -1,7 +1,6 @@
 """What this gateway knows of each group's marker, by which it notices that Redis has lost records."""
 
 import time
-from typing import Any
 
 from gateway.config import schema
 from gateway.store.contract import Observer
@@ -14,10 +13,10 @@ _SAME_LOSS_SECONDS = 5  # the groups of a Cluster notice one loss separately
 
 class Markers:
     def __init__(self, settings: schema.Store, observer: Observer, *, serving: bool) -> None:
-        self._quarantine = int(settings.quarantine * 1000)
+        self.quarantine = int(settings.quarantine * 1000)
         self._observer = observer
         self.serving = serving
-        self._claims = [0 if serving else _WATCH_NOTHING] * len(BUCKETS)
+        self.claims = [0 if serving else _WATCH_NOTHING] * len(BUCKETS)
         self._closed_until: dict[int, int] = {}
         self._reopens_at = self._alarmed_at = -float("inf")
         self.replicated = False
@@ -27,15 +26,12 @@ class Markers:
     def quarantined_for(self) -> float:
         return max(0, self._reopens_at - time.monotonic())
 
-    def arguments(self, group: int) -> tuple[int, int]:
-        """As in swap.lua."""
-        return self._claims[group], self._quarantine
-
-    def observe(self, group: int, reply: list[Any], *, confirmed: bool) -> None:
+    def count(self, group: int, claims: int, *, confirmed: bool) -> None:
         """A count that replicas have not confirmed may vanish in a failover without any harm."""
-        now, claims, closed_until = reply[:3]
-        if self.serving:
-            self._claims[group] = max(self._claims[group], claims if confirmed else min(claims, 1))
+        if self.serving and (known := claims if confirmed else min(claims, 1)) > self.claims[group]:
+            self.claims[group] = known
+
+    def observe(self, group: int, now: int, closed_until: int) -> None:
         if closed_until != (before := self._closed_until.get(group)):
             self._closed_until[group] = closed_until
             self._reopens_at = max(self._reopens_at, time.monotonic() + (closed_until - now) / 1000)
@@ -47,8 +43,9 @@ class Markers:
     def declare_loss(self) -> None:
         """For a loss that leaves the markers standing: the next call of each group finds its count behind."""
         if self.serving:
-            self._claims = [count + _OUT_OF_REACH for count in self._claims]
+            self.claims = [count + _OUT_OF_REACH for count in self.claims]
 
-    def quarantine(self, reply: list[Any]) -> str:
-        seconds = (reply[2] - reply[0]) / 1000
-        return f"Redis has lost records, so new keys are refused for {seconds:.0f}s more" if seconds > 0 else ""
+
+def why_closed(now: int, closed_until: int) -> str:
+    seconds = (closed_until - now) / 1000
+    return f"Redis has lost records, so new keys are refused for {seconds:.0f}s more" if seconds > 0 else ""

@@ -26,26 +26,24 @@ class Quorum:
         self._replicas = Replicas(False, 0, True)
         self._steady_since = time.monotonic()
         self._marked: dict[int, int] = {}
-        self._to_lower: set[int] = set()
+        self.to_lower: set[int] = set()
         self._had, self._lowered_at = 0, 0.0
         self._floor = 0
         self.acks = self._configured or 0
+        self.announced, self.known = 0 if self._follows else -1, 0
+        """The replicas that will be waited for, and those known, as in swap.lua."""
 
     def inspected(self, replicas: Replicas) -> None:
         if replicas.live != self._replicas.live:
             self._steady_since = time.monotonic()
         self._replicas = replicas
-        self._to_lower.clear()
+        self.to_lower.clear()
         self._markers.replicated |= replicas.seen
         self._recount()
 
-    def arguments(self, group: int) -> tuple[int, int, int]:
-        """As in swap.lua."""
-        return (self.acks, self._floor, int(group in self._to_lower)) if self._follows else (-1, 0, 0)
-
     def observe(self, group: int, marked: int) -> None:
-        if self._to_lower and marked <= self._floor:
-            self._to_lower.discard(group)
+        if self.to_lower and marked <= self._floor:
+            self.to_lower.discard(group)
         if marked != self._marked.get(group):
             self._marked[group] = marked
             self._markers.replicated |= marked > 0
@@ -68,8 +66,8 @@ class Quorum:
 
     def lower(self, groups: list[int]) -> None:
         """Takes effect with the next call of each group."""
-        self._to_lower = set(groups)
-        self._marked = {group: marked for group, marked in self._marked.items() if group in self._to_lower}
+        self.to_lower = set(groups)
+        self._marked = {group: marked for group, marked in self._marked.items() if group in self.to_lower}
         self._recount()
 
     def finding(self) -> Finding:
@@ -102,3 +100,5 @@ class Quorum:
             if acks < self.acks:
                 self._had, self._lowered_at = self.acks, time.monotonic()
             self.acks = acks
+        if self._follows:
+            self.announced, self.known = self.acks, self._floor

@@ -29,14 +29,14 @@ class Wire(asyncio.Protocol):
         self._transport: asyncio.Transport = connection._writer.transport  # type: ignore[assignment]
         self._transport.set_protocol(self)
 
-    def call(self, commands: list[bytes], deadline: float, then: Callable[[list[Any]], None]) -> None:
-        """`then` gets a reply for each command. An error from Redis is a reply too."""
-        self._then, self._replies, self._expected = then, [], len(commands)
-        self._alarm.set(deadline)
+    def call(self, commands: bytes, count: int, deadline: float, then: Callable[[list[Any]], None]) -> None:
+        """`then` gets a reply for each of the `count` commands. An error from Redis is a reply too."""
+        self._then = then
         if self._transport.is_closing():
-            self.connection_lost(None)
-        else:
-            self._transport.write(b"".join(commands))
+            return self.connection_lost(None)
+        self._transport.write(commands)
+        self._expected = count
+        return self._alarm.set(deadline)
 
     def close(self) -> None:
         self.is_open, self._then = False, None
@@ -50,12 +50,10 @@ class Wire(asyncio.Protocol):
         try:
             self._reader.feed(data)
             while (reply := self._reader.gets()) is not False:
-                if isinstance(reply, exceptions.ConnectionError):  # still loading, or the login is gone
-                    raise reply
                 replies.append(reply)
-            if len(replies) >= self._expected:
-                self._then, self._replies = None, []
-                then(replies)
+                if len(replies) == self._expected:
+                    self._then, self._replies = None, []
+                    return then(replies)
         except Exception as error:
             self.close()
             self._on_failure(error)
