@@ -14,9 +14,7 @@ def _no_deadline_check() -> None:
     from gateway.upstream.connection import Connection
 
     send = Connection.send
-    Connection.send = lambda self, exchange, head, body, deadline, **options: send(
-        self, exchange, head, body, math.inf, **options
-    )
+    Connection.send = lambda self, exchange, body, deadline: send(self, exchange, body, math.inf)
 
 
 def _no_token_check() -> None:

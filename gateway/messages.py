@@ -94,5 +94,13 @@ def header_value(head: bytes, name: bytes) -> bytes | None:
 
 def header_remover(*names: bytes) -> Callable[[bytes], bytes]:
     """A function that takes the named headers out of a head."""
-    pattern = re.compile(rb"(?i)\n(?:%b):[^\n]*" % b"|".join(names))
-    return lambda head: pattern.sub(b"", b"\n" + head)[1:]
+    starts = tuple(name + b":" for name in names)
+
+    def without(head: bytes) -> bytes:
+        kept = []
+        for line in head.splitlines(True):
+            if not line.lower().startswith(starts):
+                kept.append(line)
+        return b"".join(kept)
+
+    return without

@@ -7,6 +7,7 @@ from decimal import Decimal
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from msgspec.structs import replace
 
 from gateway.identity import exact_json
 from gateway.identity.body import BodyRules, read_body
@@ -29,7 +30,7 @@ RULES = BodyRules(
 
 
 def digest(body, content_type=JSON, encoding=b"", **rules):
-    return read_body(RULES._replace(**rules), content_type, encoding, body, 1 << 20).digest
+    return read_body(replace(RULES, **rules), content_type, encoding, body, 1 << 20).digest
 
 
 def meaning(body):

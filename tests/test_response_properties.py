@@ -46,8 +46,8 @@ def receive(data, sizes, ending="close"):
         near, far = socket.socketpair()
         with far:
             await asyncio.get_running_loop().create_connection(lambda: connection, sock=near)
-            exchange = Exchange(asyncio.get_running_loop())
-            connection.send(exchange, b"POST / HTTP/1.1\r\n\r\n", b"", deadline)
+            exchange = Exchange(asyncio.get_running_loop(), b"POST / HTTP/1.1\r\n\r\n")
+            connection.send(exchange, b"", deadline)
             offsets = itertools.accumulate(itertools.cycle(sizes), initial=0)
             for start, end in itertools.takewhile(lambda span: span[0] < len(data), itertools.pairwise(offsets)):
                 connection.data_received(data[start:end])

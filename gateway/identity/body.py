@@ -2,9 +2,10 @@
 
 import re
 from collections.abc import Iterator
+from functools import lru_cache
 from hashlib import sha256
 from itertools import islice
-from typing import Any, NamedTuple
+from typing import Any
 
 import msgspec
 
@@ -16,7 +17,7 @@ _LONGEST_NOTE = 256
 _MOST_FIELD_DIGESTS = 200
 
 
-class BodyRules(NamedTuple):
+class BodyRules(msgspec.Struct, frozen=True):
     parse: str
     fields: tuple[str, ...]
     ignore: tuple[str, ...]
@@ -37,6 +38,8 @@ class Body(msgspec.Struct, gc=False):
     keys: dict[tuple[str, str], list[Any]] | None = None
     notes: dict[str, str] | None = None
     field_digests: dict[str, bytes] | None = None
+    took_long: bool = False
+    """Other requests ran while it was read."""
 
 
 class TooMuchWork(Exception):
@@ -97,6 +100,7 @@ def _decoded(rules: BodyRules, raw: bytes, encoding: bytes, time_for: int) -> by
     return raw if plain is None else plain
 
 
+@lru_cache(64)
 def _kind(content_type: bytes) -> str:
     media_type = content_type.partition(b";")[0].strip().lower()
     if media_type.endswith((b"/json", b"+json")) or media_type.startswith(b"application/x-amz-json") or not media_type:

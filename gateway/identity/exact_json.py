@@ -19,6 +19,7 @@ _DIGITS_AS_ZERO = bytes(48 if 48 <= byte <= 57 else 32 for byte in range(256))
 _LONG_RUN = b"0" * (_PLAIN_DIGITS + 1)
 _BRACES_AS_BRACKETS = bytes.maketrans(b"{}", b"[]")
 _NOT_STRUCTURE = bytes(set(range(256)) - set(b'[]{}"'))
+_BACKSLASH = ord("\\")
 _ESCAPED_COLON = re.compile(rb"\\u003[aA]")
 
 encode = msgspec.json.Encoder(order="sorted").encode
@@ -42,11 +43,11 @@ def parse(body: bytes, max_depth: int = 100, max_number: int = 1000) -> tuple[An
         raise NotCanonical from None
     if len(body) > 2 * max_depth and body.count(b"{") + body.count(b"[") > max_depth:
         _check_depth(body, max_depth)
-    if _LONG_RUN in body.translate(_DIGITS_AS_ZERO):
+    if body.translate(_DIGITS_AS_ZERO).find(_LONG_RUN) >= 0:
         document = _shorten_integers(document, max_number)
     canonical = encode(document)
     # The decoder drops a repeated member in silence, and with it at least one colon.
-    if body.count(b":") != canonical.count(b":") if b"\\u003" not in body else _colons(body) != _colons(canonical):
+    if body.count(b":") != canonical.count(b":") if _BACKSLASH not in body else _colons(body) != _colons(canonical):
         raise NotCanonical
     return document, canonical
 

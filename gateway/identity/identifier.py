@@ -6,6 +6,7 @@ from hashlib import sha256
 from typing import Any
 
 import msgspec
+from msgspec.structs import replace
 
 from gateway.config import Config, Route
 from gateway.identity.asking import AskedCaller, Fetch
@@ -143,11 +144,12 @@ class Identifier:
                 body = read_body(rules, content_type, encoding, request.body, PARSED_INLINE, identity.body_digest)
             except TooMuchWork:
                 body = await self._offload.read_body(rules, content_type, encoding, request.body)
+                body.took_long = True
         except Problem as problem:
             if not self._verifies or problem.code != "request_too_large" or rules is not self.body_rules:
                 raise
             # The real sender signed it, and to refuse it would lose the event.
-            return await self.finish(identity, rules._replace(parse="bytes", json_depth=10**9, number_length=10**9))
+            return await self.finish(identity, replace(rules, parse="bytes", json_depth=10**9, number_length=10**9))
         identity.fingerprint, identity.notes = (
             self._fingerprint.digest(request, identity.path, identity.context, body),
             body.notes,

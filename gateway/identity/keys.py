@@ -24,7 +24,7 @@ def parse_key(text: str | None) -> str:
     """A bare key and a quoted one are the same key."""
     if text is None:
         raise Problem("key_invalid", "The key is not a string or an integer.")
-    if text[:1] == '"':
+    if text and text[0] == '"':
         if not (quoted := _QUOTED.fullmatch(text)):
             raise Problem("key_invalid", "The key opens with a quote but is not a quoted string.")
         text = re.sub(r"\\(.)", r"\1", quoted[1])

@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import time
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 
 import msgspec
 from msgspec.structs import replace
@@ -11,12 +11,11 @@ from msgspec.structs import replace
 from gateway.identity import Identity
 from gateway.ledger.shelf import Found, Shelf
 from gateway.ledger.waiting import Waiting
-from gateway.problems import Problem
 from gateway.records import Record, State, states
 from gateway.records.codec import Unreadable, stamp
 from gateway.records.record import new_token
 from gateway.records.states import Event, Outcome, Refused, Verdict
-from gateway.store import StoreError
+from gateway.store import Seen, StoreError
 from gateway.store.contract import ABSENT
 from gateway.telemetry import log, metrics
 
@@ -45,6 +44,12 @@ class Standing(msgspec.Struct, gc=False):
     waited: float = 0
 
 
+_Bid = tuple[Claim, Awaitable[Seen]]
+"""A claim that holds if its swap succeeds."""
+_Offer = tuple[Record, int, Awaitable[Seen]]
+"""A record with its outcome, its size, and its swap."""
+
+
 class NotClaiming(Exception):
     """The request would have run, but the gateway is taking on no more."""
 
@@ -58,18 +63,30 @@ class Ledger:
         self._contested: set[bytes] = set()
         self.pending_writes: set[asyncio.Task[None]] = set()
 
-    async def claim(
+    def claim(
         self, identity: Identity, claim: Record, wait: float, found: Found | None = None, *, already_sent: bool = False
-    ) -> Claim | Standing:
+    ) -> Awaitable[Claim | Standing]:
         """Writes first, and reads only by being refused, unless the caller has `found` the record already.
 
-        Raises StoreError, Unreadable, NotClaiming or Problem.
+        That write is on its way when this returns. The result must be awaited, and raises StoreError, Unreadable or
+        NotClaiming.
         """
-        id, wanted, waited = identity.id, claim, 0.0
-        if found is None and self.draining and not already_sent:
-            found = await self.shelf.read(id)
+        bid = None if found or (self.draining and not already_sent) else self._bid(identity.id, _NOTHING, claim)
+        return self._contend(identity, claim, wait, found, bid, already_sent)
+
+    def _bid(self, id: bytes, found: Found, wanted: Record) -> _Bid:
+        # Taken before the store stamps the claim, so the holder's deadline always comes before the lease's end.
+        deadline, version = time.monotonic() + wanted.timeout / 1000, new_token()
+        swap = self.shelf.swap(id, found, version, wanted, b"", True)
+        return Claim(id, wanted, Found(wanted, version, found.now), deadline), swap
+
+    async def _contend(
+        self, identity: Identity, claim: Record, wait: float, found: Found | None, bid: _Bid | None, already_sent: bool
+    ) -> Claim | Standing:
+        id, waited = identity.id, 0.0
         for _ in range(_MOST_CONFLICTS):
-            if found is not None:
+            if bid is None:
+                found = found or await self.shelf.read(id)
                 verdict = states.judge(found.record, found.now, identity)
                 while waited < wait and self._should_wait(id, verdict):
                     started = time.monotonic()
@@ -85,50 +102,40 @@ class Ledger:
                     return Standing(verdict, found.record, found.now, waited)
                 if self.draining and not already_sent:
                     raise NotClaiming
-                wanted = states.reclaim(found.record, claim) if found.record else claim
+                bid = self._bid(id, found, states.reclaim(found.record, claim) if found.record else claim)
                 if waited:
                     self._contested.add(id)
-            # Taken before the store stamps the claim, so the holder's deadline always comes before the lease's end.
-            deadline = time.monotonic() + claim.timeout / 1000
-            version = new_token()
+            (held, swap), bid = bid, None
+            held.waited = waited
             try:
-                seen = await self.shelf.swap(id, found or _NOTHING, version, wanted, claim=True)
+                seen = await swap
             except StoreError as error:
                 metrics.STORE_ERRORS.labels("claim").inc()
                 if error.maybe_written and not already_sent:
-                    phantom = Claim(id, wanted, Found(wanted, version, found.now if found else 0), 0)
-                    self._keep_trying(phantom, Outcome(Event.NOT_SENT, cause="claim_unconfirmed"), new_token())
+                    self._keep_trying(held, Outcome(Event.NOT_SENT, cause="claim_unconfirmed"), new_token())
                 raise
             finally:
                 if waited:
                     self._contested.discard(id)
             if seen.swapped:
-                stamp(wanted, seen.now)
-                return Claim(id, wanted, Found(wanted, version, seen.now), deadline, waited)
+                held.last.now = seen.now
+                stamp(held.record, seen.now)
+                return held
             found = self.shelf.found(id, seen)
-        raise Problem("in_progress")  # others keep claiming it first, which says nothing against the store
+        return Standing(Verdict.WAIT, claim, 0, waited)  # others keep claiming it first
 
     def _should_wait(self, id: bytes, verdict: Verdict) -> bool:
         """When a release wakes many waiters, one of them tries to claim and the others wait again."""
         is_taken = verdict is Verdict.WAIT or (verdict is Verdict.RUN and id in self._contested)
         return is_taken and self.waiting.count < self.most_waiters
 
-    async def conclude(self, claim: Claim, outcome: Outcome) -> None:
-        """Never raises. If the store is down, the write goes on in the background until it lands."""
+    def conclude(self, claim: Claim, outcome: Outcome) -> Awaitable[None]:
+        """The write is on its way when this returns. The result must be awaited, and never raises.
+
+        If the store is down, the write goes on in the background until it lands.
+        """
         version = new_token()
-        try:
-            await self._write_outcome(claim, outcome, version)
-        except (StoreError, Unreadable) as error:
-            metrics.OUTCOME_FAILURES.inc()
-            metrics.STORE_ERRORS.labels("outcome").inc()
-            log.event(
-                "outcome_not_written",
-                "error",
-                **_naming(claim.id, claim.record),
-                status=outcome.status,
-                cause=str(error),
-            )
-            self._keep_trying(claim, outcome, version)
+        return self._write_outcome(claim, outcome, version, self._offer(claim, claim.last, outcome, version))
 
     async def change(self, id: bytes, decide: Callable[[Record | None, int], Record | None]) -> Found:
         """Compare-and-set for everybody but the holder. `decide` gets the record and the time, maybe more than once.
@@ -172,26 +179,44 @@ class Ledger:
                     return found.record.alias_of != claim.id
         return False
 
-    async def _write_outcome(self, claim: Claim, outcome: Outcome, version: bytes) -> None:
+    def _offer(self, claim: Claim, found: Found, outcome: Outcome, version: bytes) -> _Offer | None:
+        """None if the record must stay as it is."""
+        record = states.conclude(found.record, claim.record, outcome, found.now)
+        if record is None:
+            return None
+        data = self.shelf.codec.encode(claim.id, record)
+        return record, len(data), self.shelf.swap(claim.id, found, version, record, data)
+
+    async def _write_outcome(
+        self, claim: Claim, outcome: Outcome, version: bytes, offer: _Offer | None, is_retry: bool = False
+    ) -> None:
         """A retry passes the same `version`, so that a write whose reply was lost is recognised."""
-        id, found = claim.id, claim.last
-        for _ in range(_MOST_CONFLICTS):
-            record = states.conclude(found.record, claim.record, outcome, found.now)
-            if record is None:
-                break
-            data = self.shelf.codec.encode(id, record)
-            seen = await self.shelf.swap(id, found, version, record, data)
-            if seen.swapped:
-                stamp(record, seen.now)
-                if self.waiting.watches:
-                    self.waiting.nudge(id, found.version)
-                claim.last = Found(record, version, seen.now)
-                if outcome.answer:
-                    metrics.STORED_SAMPLES.observe(len(data))
-                break
-            found = self.shelf.found(id, seen)
-        else:
-            raise StoreError("the record keeps changing")
+        id, found, conflicts = claim.id, claim.last, 0
+        try:
+            while offer:
+                record, size, swap = offer
+                if outcome.answer and not (is_retry or conflicts):
+                    metrics.STORED_SAMPLES.observe(size)
+                if (seen := await swap).swapped:
+                    stamp(record, seen.now)
+                    claim.last = Found(record, version, seen.now)
+                    if self.waiting.watches:
+                        self.waiting.nudge(id, found.version)
+                    break
+                if (conflicts := conflicts + 1) == _MOST_CONFLICTS:
+                    raise StoreError("the record keeps changing")
+                found = self.shelf.found(id, seen)
+                offer = self._offer(claim, found, outcome, version)
+        except (StoreError, Unreadable) as error:
+            if is_retry:
+                raise
+            metrics.OUTCOME_FAILURES.inc()
+            metrics.STORE_ERRORS.labels("outcome").inc()
+            log.event(
+                "outcome_not_written", "error", **_naming(id, claim.record), status=outcome.status, cause=str(error)
+            )
+            self._keep_trying(claim, outcome, version)
+            return
         if found.record is not claim.record and states.contradicts(found.record, claim.record, outcome):
             metrics.AFTER_RELEASE.inc()
             text = "the backend answered an attempt that had been written off; look for a second effect"
@@ -200,7 +225,7 @@ class Ledger:
                 "error",
                 **_naming(id, claim.record),
                 status=outcome.status,
-                kept=bool(record),
+                kept=bool(offer),
                 message=text,
             )
 
@@ -211,7 +236,8 @@ class Ledger:
                 await asyncio.sleep(pause)
                 pause = min(pause * 2, _LONGEST_PAUSE)
                 with contextlib.suppress(StoreError, Unreadable):
-                    return await self._write_outcome(claim, outcome, version)
+                    offer = self._offer(claim, claim.last, outcome, version)
+                    return await self._write_outcome(claim, outcome, version, offer, is_retry=True)
 
         task = asyncio.create_task(until_written(), name=claim.id.hex())
         self.pending_writes.add(task)

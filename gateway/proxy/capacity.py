@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import Coroutine
-from typing import Any
+from typing import Any, Protocol
 
 from gateway.config.schema import Limits
 from gateway.problems import Problem
@@ -10,27 +10,37 @@ from gateway.telemetry import log
 
 CROWD = 3
 """With more requests than this in flight, small writes are made in bursts."""
+UNCOUNTED = 32 << 10
+"""An answer this small is not counted against the budget."""
 _SMALL = 64 << 10
 _OVERDRAFT_SECONDS = 5
 
 
-class Holder:
+class Holder(Protocol):
     """Something that keeps bodies in memory."""
 
-    __slots__ = ("held",)
+    held: int
 
-    def __init__(self) -> None:
-        self.held = 0
+
+class Holding:
+    """For work that outlives its client."""
+
+    held = 0
 
 
 class Capacity:
     def __init__(self, limits: Limits) -> None:
-        self.limits = limits
+        self.limit(limits)
         self.guarded = self.passed = self.buffered = 0
         self.draining = False
         self.late_calls: set[asyncio.Task[None]] = set()
         self.observers: set[asyncio.Task[None]] = set()
         self._overdrawn: Holder | None = None
+
+    def limit(self, limits: Limits) -> None:
+        self.limits = limits
+        # Each request reads these, and a field of a model is slow to read.
+        self.most_in_flight, self._surely_room = limits.in_flight, limits.buffered // 2
 
     def has_room(self, holder: Holder, size: int) -> bool:
         """Large bodies leave the last eighth to small ones."""
@@ -39,9 +49,9 @@ class Capacity:
             most -= most // 8
         return self.buffered + size <= most or self.buffered == holder.held
 
-    def hold(self, holder: Holder, size: int, *, overdraw: bool = False) -> bool:
+    def hold(self, holder: Holder, size: int, overdraw: bool = False) -> bool:
         """An answer comes after the effect and cannot be refused, so one holder at a time may `overdraw`."""
-        if self.buffered + size > self.limits.buffered // 2 and not self.has_room(holder, size):
+        if self.buffered + size > self._surely_room and not self.has_room(holder, size):
             if not overdraw or self._overdrawn not in (None, holder):
                 return False
             self._overdrawn = holder

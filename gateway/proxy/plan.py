@@ -23,7 +23,7 @@ _ASK_SECONDS = 5
 
 # A replay says when it was sent and that it is one, whatever the backend said.
 _without_date = header_remover(b"date", b"idempotent-replayed")
-_without_date_or_cookies = header_remover(b"date", b"idempotent-replayed", b"set-cookie2?")
+_without_date_or_cookies = header_remover(b"date", b"idempotent-replayed", b"set-cookie", b"set-cookie2")
 
 
 class Plan:
@@ -33,7 +33,9 @@ class Plan:
         self.route = route
         self.label = route.label
         self.mode = route.mode
+        self.wait = route.wait
         self.upstream = upstream
+        self.keeps_connections = not route.fresh_connections
         self.identifier = Identifier(route, config, self._ask, offload)
         self.reporter = Reporter(
             self.label, enforced=self.mode == "enforce", logs=config.log.requests, export_span=export_span
@@ -43,6 +45,9 @@ class Plan:
         self.cors = CorsRule(route.cors) if route.cors else None
         self.logs_claims = config.log.claims
         self._times = [int(seconds * 1000) for seconds in (route.timeout, route.late, route.ttl)]
+        self._reconciles = bool(route.reconcile)
+        self._events = dict.fromkeys(route.unknown_on, Event.LOST) | dict.fromkeys(route.release_on, Event.DECLINED)
+        self._replays_body, self._max_response = route.replay_body, route.max_response
         self._holds = route.on_unknown == "hold"
         self._storable = _without_date if route.replay_cookies else _without_date_or_cookies
 
@@ -52,14 +57,14 @@ class Plan:
         detail = Detail(_GATEWAY)
         if b"x-request-id" in fields:
             detail.request_id = request.request_id
-        if self.route.reconcile:
+        if self._reconciles:
             detail.host = fields.get(b"host", b"")[:255].decode("latin-1")
             # Percent-encoded, as a path can hold bytes that are not text.
             detail.parameters = {
                 name: quote(value, errors="surrogateescape") for name, value in match.parameters.items()
             }
         timeout, late, ttl = self._times
-        return Record(
+        record = Record(
             State.IN_PROGRESS,
             new_token(),
             identity.key,
@@ -76,22 +81,19 @@ class Plan:
             late,
             ttl,
             self._holds,
-            trace=parse_traceparent(fields[b"traceparent"]) if b"traceparent" in fields else b"",
-            detail=detail,
-            notes=identity.notes,
-            field_digests=identity.field_digests,
         )
+        record.detail, record.notes, record.field_digests = detail, identity.notes, identity.field_digests
+        if b"traceparent" in fields:
+            record.trace = parse_traceparent(fields[b"traceparent"])
+        return record
 
     def outcome_of(self, answer: Answer, whole: bool) -> Outcome:
-        route, status = self.route, answer.status
-        if status in route.release_on:
-            return Outcome(Event.DECLINED, status, None, f"status_{status}")
-        if status in route.unknown_on:
-            return Outcome(Event.LOST, status, None, f"status_{status}", True)
-        stored: Answer | None = None
-        if not route.replay_body:
+        status, stored = answer.status, None
+        if event := self._events.get(status):
+            return Outcome(event, status, None, f"status_{status}", True if event is Event.LOST else None)
+        if not self._replays_body:
             stored = Answer(status, b"")
-        elif whole and len(answer.body) <= route.max_response:
+        elif whole and len(answer.body) <= self._max_response:
             stored = Answer(status, self._storable(answer.head), answer.body, answer.reason)
         if status < 400:
             return Outcome(Event.SUCCESS, status, stored)

@@ -14,8 +14,9 @@ from gateway.identity.fingerprint import differing_fields
 from gateway.ledger import Claim, Found, Ledger
 from gateway.messages import Answer, Request
 from gateway.problems import Problem
-from gateway.proxy.capacity import Capacity, Holder, run_detached
-from gateway.proxy.guarded import is_forwarded, note_delivery
+from gateway.proxy.capacity import Capacity, Holding, run_detached
+from gateway.proxy.execution import note_delivery
+from gateway.proxy.guarded import is_forwarded
 from gateway.proxy.listener import Client
 from gateway.proxy.passthrough import Passthrough
 from gateway.proxy.plan import Plan
@@ -32,11 +33,10 @@ from gateway.upstream import Exchange, Lost, NotSent
 _KEPT_THROUGH_OUTAGE = 64 << 10  # writes that wait for the store are outside the memory budget
 
 
-class _Copy(Holder):
+class _Copy(Holding):
     """The answer as it passes, for as long as it could be stored."""
 
     def __init__(self, plan: Plan, capacity: Capacity) -> None:
-        super().__init__()
         self.outcome: asyncio.Future[Outcome] = asyncio.get_running_loop().create_future()
         self.forwarded = asyncio.Event()
         self._plan = plan
@@ -91,7 +91,7 @@ class Shadow:
         cause: BaseException | None = None
         tap = copy.tap if is_observed else None
         try:
-            await self._passthrough.forward(client, request, plan.upstream, not plan.route.fresh_connections, tap)
+            await self._passthrough.forward(client, request, plan.upstream, plan.keeps_connections, tap)
         except Problem as problem:
             cause, report.status = problem.__cause__, problem.status
             raise
@@ -126,7 +126,7 @@ class Shadow:
 
     async def _record(self, identity: Identity, record: Record, plan: Plan, copy: _Copy, report: Report) -> None:
         try:
-            claim = await self._ledger.claim(identity, record, plan.route.wait, already_sent=True)
+            claim = await self._ledger.claim(identity, record, plan.wait, already_sent=True)
         except StoreError:
             await self._record_later(identity, record, await copy.outcome)
             raise

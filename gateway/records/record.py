@@ -4,7 +4,10 @@ Times are milliseconds on the store's clock. 0 stands for the time of the write 
 """
 
 import enum
-import random
+import os
+import struct
+from collections.abc import Callable
+from itertools import chain, repeat
 
 import msgspec
 
@@ -13,13 +16,9 @@ from gateway.messages import Answer
 LEASE_MARGIN = 5000
 """Time after `timeout` for the holder to write its outcome."""
 
-
-_random_bits = random.Random().getrandbits  # seeded by the OS in each process; tokens must be unique, not secret
-
-
-def new_token() -> bytes:
-    """For an attempt, or for a version in the store."""
-    return _random_bits(64).to_bytes(8)
+_draws = map(struct.Struct("8s" * 512).unpack, map(os.urandom, repeat(8 * 512)))
+new_token: Callable[[], bytes] = chain.from_iterable(_draws).__next__
+"""Eight random bytes: for an attempt, or for a version in the store. Only for one thread, and not across a fork."""
 
 
 class State(enum.IntEnum):

@@ -32,6 +32,8 @@ class Event(enum.Enum):
     RESOLVE_ERROR = "resolved as an error"
     RELEASE = "released by an operator or the reconciler"
 
+    __hash__ = object.__hash__  # Enum's own is written in Python
+
 
 _OUTCOMES = {
     Event.SUCCESS: State.COMPLETED,

@@ -54,8 +54,12 @@ def parse_traceparent(header: bytes) -> bytes:
     return bytes.fromhex((found[1] + found[2]).decode()) if found else b""
 
 
+def milliseconds(seconds: float) -> float:
+    return int(seconds * 1e6) / 1000
+
+
 def milliseconds_since(started: float) -> float:
-    return int((time.monotonic() - started) * 1e6) / 1000
+    return milliseconds(time.monotonic() - started)
 
 
 SpanExporter = Callable[[Report, bytes], None]

@@ -10,7 +10,7 @@ from collections.abc import Callable
 import httptools
 
 from gateway.messages import FRAMING
-from gateway.scheduling import Alarm
+from gateway.scheduling import Alarm, resolve
 from gateway.upstream.exchange import Exchange, NotSent
 
 IDLE_SECONDS = 1.0
@@ -53,7 +53,7 @@ class Connection(asyncio.Protocol):
         self.abort()
         return False
 
-    def send(self, exchange: Exchange, head: bytes, body: bytes, deadline: float, *, keep: bool = True) -> None:
+    def send(self, exchange: Exchange, body: bytes, deadline: float) -> None:
         """Raises NotSent. Once this returns, the request counts as sent."""
         if self._closed:
             raise NotSent("refused", "the backend closed the connection before the request was sent")
@@ -61,13 +61,13 @@ class Connection(asyncio.Protocol):
         if time.monotonic() >= deadline:
             self.abort()
             raise NotSent("expired", "the route's timeout passed before the request could be sent")
-        self._exchange, exchange.carrier, self._reusable = exchange, self, keep
+        self._exchange, exchange.carrier, self._reusable = exchange, self, exchange.keep
         try:
             if len(body) < _ONE_WRITE:
-                self._transport.write(head + body)
+                self._transport.write(exchange.request_head + body)
             else:
                 self.expect_early_answer()
-                self._transport.writelines((head, body))
+                self._transport.writelines((exchange.request_head, body))
         except (OSError, RuntimeError):
             self._fail("reset")
         else:
@@ -213,7 +213,8 @@ class Connection(asyncio.Protocol):
 
     def _finish(self, exchange: Exchange) -> None:
         self._exchange = exchange.carrier = None
-        exchange.wake()
+        if exchange.waiter:
+            resolve(exchange.waiter, None, not exchange.crowded)
         if self._reusable and not (exchange.uploading or self._closed or self._transport.get_write_buffer_size()):
             if self._spare_socket is not None:
                 self._close_spare_socket()

@@ -48,7 +48,12 @@ class Exchange(msgspec.Struct, eq=False, gc=False):
     """Once it is complete it lets go of the connection, which may then carry somebody else's."""
 
     loop: asyncio.AbstractEventLoop
+    request_head: bytes
     is_head: bool = False
+    keep: bool = True
+    """It may use a connection that others use too."""
+    crowded: bool = False
+    """Other requests are being sent too."""
     wants_upgrade: bool = False
     carrier: Carrier | None = None
     """None before the request is sent, and after the end."""
@@ -96,8 +101,8 @@ class Exchange(msgspec.Struct, eq=False, gc=False):
         self.wake()
 
     def take(self) -> bytes:
-        chunks, self.chunks, self.size = self.chunks, [], 0
-        return chunks[0] if len(chunks) == 1 else b"".join(chunks)
+        data, self.chunks, self.size = b"".join(self.chunks), [], 0
+        return data
 
     def answer(self) -> Answer:
         """With as much of the body as has not been taken."""

@@ -26,38 +26,30 @@ class Upstream:
         self._tls = ssl.create_default_context(cafile=ca) if origin.scheme == "https" else None
         self._authority = b"localhost" if origin.scheme == "unix" else str(Address(origin.host, origin.port)).encode()
         self._idle: deque[Connection] = deque(maxlen=_MOST_IDLE)  # one that drops out is closed by its own timer
-        self._burst = Burst(self._send_now)
+        self._burst = Burst(self.send)
         self._connecting: set[asyncio.Task[None]] = set()
 
     @cached_property
-    def loop(self) -> asyncio.AbstractEventLoop:
+    def _loop(self) -> asyncio.AbstractEventLoop:
         return asyncio.get_running_loop()
 
-    def send(self, request: Request, added: bytes, body: bytes, deadline: float, keep: bool, crowded: bool) -> Exchange:
-        """Reading the exchange tells whether it was sent. `crowded` says that other requests are being sent too."""
-        exchange = Exchange(self.loop, request.method == "HEAD")
-        send = self._burst.add if crowded else self._send_now
-        send(exchange, self.head(request, added), body, deadline, keep and _may_share(request))
-        return exchange
+    def prepare(self, request: Request, added: bytes, keep: bool = True, crowded: bool = False) -> Exchange:
+        """Sends nothing yet."""
+        # NTLM and Negotiate sign in the connection, so whoever used it next would act as this caller.
+        keep = keep and request.fields.get(b"authorization", b"")[:4].lower() not in (b"ntlm", b"nego")
+        return Exchange(self._loop, self._head(request, added), request.method == "HEAD", keep, crowded)
 
-    async def stream(
-        self, exchange: Exchange, request: Request, added: bytes, deadline: float, keep: bool
-    ) -> Connection:
-        """Sends the head of a request whose body is yet to be written. Raises NotSent."""
-        keep = keep and _may_share(request)
-        connection = (keep and self.idle_connection()) or await self.connect(deadline)
-        connection.send(exchange, self.head(request, added), b"", deadline, keep=keep)
-        return connection
-
-    def _send_now(self, exchange: Exchange, head: bytes, body: bytes, deadline: float, keep: bool) -> None:
-        """The probe, the fence and the write follow one another with nothing in between."""
+    def send(self, exchange: Exchange, body: bytes, deadline: float, in_burst: bool = False) -> None:
+        """Reading the exchange tells whether it was sent. Nothing comes between the probe, the fence and the write."""
         if exchange.failure:
             return
         try:
-            if keep and (connection := self.idle_connection()):
-                connection.send(exchange, head, body, deadline, keep=keep)
+            if exchange.crowded and not in_burst:
+                self._burst.add(exchange, body, deadline, True)
+            elif exchange.keep and (connection := self.idle_connection()):
+                connection.send(exchange, body, deadline)
             else:
-                task = asyncio.create_task(self._connect_and_send(exchange, head, body, deadline, keep))
+                task = asyncio.create_task(self._connect_and_send(exchange, body, deadline))
                 self._connecting.add(task)
                 task.add_done_callback(self._connecting.discard)
         except NotSent as error:
@@ -66,15 +58,19 @@ class Upstream:
             exchange.abandon()  # its reader must not wait for ever
             raise
 
-    async def _connect_and_send(
-        self, exchange: Exchange, head: bytes, body: bytes, deadline: float, keep: bool
-    ) -> None:
+    async def stream(self, exchange: Exchange, deadline: float) -> Connection:
+        """Sends the head of a request whose body is yet to be written. Raises NotSent."""
+        connection = (exchange.keep and self.idle_connection()) or await self.connect(deadline)
+        connection.send(exchange, b"", deadline)
+        return connection
+
+    async def _connect_and_send(self, exchange: Exchange, body: bytes, deadline: float) -> None:
         try:
             connection = await self.connect(deadline)
             if exchange.failure:
                 connection.abort()
             else:
-                connection.send(exchange, head, body, deadline, keep=keep)
+                connection.send(exchange, body, deadline)
         except NotSent as error:
             exchange.give_up(error)
         finally:
@@ -90,7 +86,7 @@ class Upstream:
 
     async def connect(self, deadline: float) -> Connection:
         """Raises NotSent."""
-        loop, origin = self.loop, self.origin
+        loop, origin = self._loop, self.origin
         while self._idle and not self._idle[0].is_sound():
             self._idle.popleft()
         connection = Connection(self._idle.append, tls=bool(self._tls))
@@ -110,7 +106,7 @@ class Upstream:
             raise NotSent("refused", f"cannot connect to {origin}: {reason}") from None
         return connection
 
-    def head(self, request: Request, added: bytes) -> bytes:
+    def _head(self, request: Request, added: bytes) -> bytes:
         """The request line and headers as they came, then X-Forwarded-* and `added`."""
         fields, headers = request.fields, request.headers
         if (host := fields.get(b"host")) is None:
@@ -133,7 +129,8 @@ class Upstream:
     ) -> Answer:
         """A question of the gateway's own. Raises NotSent or Lost."""
         deadline = time.monotonic() + seconds
-        exchange = self.send(make_request("GET", target, headers, peer, scheme), b"", b"", deadline, True, False)
+        exchange = self.prepare(make_request("GET", target, headers, peer, scheme), b"")
+        self.send(exchange, b"", deadline)
         try:
             await exchange.read(_LARGEST_FETCHED, deadline)
             if not exchange.complete:
@@ -141,8 +138,3 @@ class Upstream:
             return exchange.answer()
         finally:
             exchange.abandon()
-
-
-def _may_share(request: Request) -> bool:
-    """NTLM and Negotiate sign in the connection, so whoever used it next would act as this caller."""
-    return request.fields.get(b"authorization", b"")[:4].lower() not in (b"ntlm", b"nego")

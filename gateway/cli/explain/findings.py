@@ -3,6 +3,8 @@
 import contextlib
 from dataclasses import dataclass
 
+from msgspec.structs import replace
+
 from gateway.config import Config, Route
 from gateway.identity import Identity
 from gateway.identity.offload import Offload
@@ -39,7 +41,7 @@ async def examine(config: Config, requests: list[Request]) -> list[Finding]:
     def plan_for(route: Route, **changes: object) -> Plan:
         upstream = Upstream(route.upstream, route.upstream_ca)
         plan = Plan(route.model_copy(update=changes), config, upstream, offload, None)
-        plan.identifier.body_rules = plan.identifier.body_rules._replace(digest_each_field=True)
+        plan.identifier.body_rules = replace(plan.identifier.body_rules, digest_each_field=True)
         return plan
 
     plans = [plan_for(route) for route in config.routes]

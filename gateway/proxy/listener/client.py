@@ -5,16 +5,17 @@ import socket
 import time
 from collections.abc import AsyncIterator, Callable
 from email.utils import formatdate
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import TYPE_CHECKING
 
+import msgspec
 from aiohttp import web
 from aiohttp.http import HttpProcessingError, HttpVersion11, RawRequestMessage
 from aiohttp.streams import StreamReader
 
 from gateway.messages import REASONS, Answer, Request, make_request
 from gateway.problems import Problem
-from gateway.proxy.capacity import Capacity, Holder, no_room
+from gateway.proxy.capacity import Capacity, no_room
 
 if TYPE_CHECKING:
     from gateway.proxy.listener.server import Connection
@@ -39,30 +40,26 @@ def date_line() -> bytes:
     return _date_line(int(time.time()))
 
 
-class Client(Holder):
-    """One request and the way back. To aiohttp it is both the request and the response."""
+class Client(msgspec.Struct, eq=False):
+    """One request and the way back. To aiohttp, which makes it, it is both the request and the response."""
 
-    __slots__ = (
-        "_body", "_chunking", "_chunks", "_connection", "_invited", "_message", "_payload", "_task", "decorate",
-        "keep_alive", "on_gone", "status", "waited",
-    )  # fmt: skip
-
-    def __init__(
-        self, message: RawRequestMessage, payload: StreamReader, connection: "Connection", writer: object, task: object
-    ) -> None:
-        self._message = message
-        self._payload = payload
-        self._connection = connection
-        self._body: bytes | None = None
-        self._chunks: list[bytes] | None = None
-        self._invited = self._chunking = False
-        self.keep_alive = True
-        self.on_gone: Callable[[], None] | None = None
-        self.decorate: Callable[[bytes], bytes] | None = None
-        """Applied to the headers of whatever is sent back."""
-        self.status = self.held = 0
-        self.waited = 0.0
-        """Seconds spent waiting for the body."""
+    _message: RawRequestMessage
+    _payload: StreamReader
+    _connection: "Connection"
+    _writer: object
+    _task: object
+    _body: bytes | None = None
+    _chunks: list[bytes] | None = None
+    _invited: bool = False
+    _chunking: bool = False
+    keep_alive: bool = True
+    on_gone: Callable[[], None] | None = None
+    decorate: Callable[[bytes], bytes] | None = None
+    """Applied to the headers of whatever is sent back."""
+    status: int = 0
+    held: int = 0
+    waited: float = 0
+    """Seconds spent waiting for the body."""
 
     # The request
 
@@ -77,7 +74,7 @@ class Client(Holder):
             host = (message.url.host_port_subcomponent or "").encode()
             target = message.url.raw_path_qs
             headers = ((b"Host", host), *(header for header in headers if header[0].lower() != b"host"))
-        if connection.had_large_read and _head_size(message) > connection.capacity.limits.headers:
+        if connection.had_large_read and _head_size(message) > connection.largest_head:
             raise connection.headers_too_large()
         if message.chunked and message.headers["Transfer-Encoding"].lower() != "chunked":
             raise Problem("request_invalid", "The only transfer coding accepted is chunked.")
@@ -101,8 +98,8 @@ class Client(Holder):
 
     def whole_body(self) -> bytes | None:
         """The body, if all of it is here."""
-        if self._body is None and self._chunks is None and self._payload.is_eof():
-            self._body = self._payload.read_nowait()
+        if self._body is None and self._chunks is None:
+            self._body = self._connection.take_body(self._payload)
         return self._body
 
     async def read_body(self, limit: int) -> bytes:
@@ -163,17 +160,19 @@ class Client(Holder):
 
     def reply(self, answer: Answer, added: bytes = b"", length: bytes | None = None) -> None:
         """Does nothing if the client has gone. `length` is for HEAD and 304, where it describes a body not sent."""
-        body = answer.body
+        self.ready_reply(answer, added, length)()
+
+    def ready_reply(self, answer: Answer, added: bytes, length: bytes | None) -> Callable[[], None]:
+        """Does all of `reply` but the writing, which is left to the function that it returns."""
+        body, connection = answer.body, self._connection
         if answer.status in (204, 304) or self._message.method == "HEAD":
             length = length or (b"%d" % len(body) if body else None)
             added += b"Content-Length: %b\r\n" % length if length and answer.status != 204 else b""
-            self._connection.write(self._head(answer, added))
-        elif len(body) < _ONE_WRITE:
-            data = self._head(answer, added + b"Content-Length: %d\r\n" % len(body)) + body
-            self._connection.write_last(data, self.keep_alive)
-        else:
-            self._connection.write(self._head(answer, added + b"Content-Length: %d\r\n" % len(body)))
-            self._connection.write(body)
+            return partial(connection.write, self._head(answer, added))
+        head = self._head(answer, added + b"Content-Length: %d\r\n" % len(body))
+        if len(body) < _ONE_WRITE:
+            return partial(connection.write_last, head + body, self.keep_alive)
+        return partial(connection.write_each, head, body)
 
     def refuse(self, problem: Problem, *, as_page: bool = False) -> None:
         if self.status:

@@ -11,13 +11,13 @@ from typing import Any
 from aiohttp import web
 from aiohttp.http import RawRequestMessage
 from aiohttp.http_exceptions import LineTooLong
-from aiohttp.streams import StreamReader
+from aiohttp.streams import EMPTY_PAYLOAD, StreamReader
 from aiohttp.web_protocol import RequestHandler
 
 from gateway.problems import Problem
 from gateway.proxy.capacity import CROWD, Capacity
 from gateway.proxy.listener.client import BODY_FAULTS, READ_AHEAD, STATUS_LINES, Client
-from gateway.scheduling import Burst
+from gateway.scheduling import Burst, resolve
 from gateway.telemetry import log
 
 _MOST_HEADERS = 200
@@ -44,11 +44,13 @@ class Connection(RequestHandler):
     __slots__ = (
         "_deferred",
         "_head_bytes",
+        "_in_body",
         "_listener",
         "_payload",
         "_was_paused",
         "capacity",
         "had_large_read",
+        "largest_head",
         "peer",
         "scheme",
     )
@@ -69,8 +71,9 @@ class Connection(RequestHandler):
         self._listener = listener
         self._deferred = b""
         self._head_bytes = 0
-        self._payload: StreamReader | None = None
-        self.had_large_read = self._was_paused = False
+        self._payload: StreamReader = EMPTY_PAYLOAD
+        self.largest_head = limits.headers
+        self.had_large_read = self._was_paused = self._in_body = False
         self.capacity = listener.capacity
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
@@ -89,31 +92,44 @@ class Connection(RequestHandler):
         super().connection_lost(exc)
 
     def data_received(self, data: bytes) -> None:
-        """aiohttp limits each header line, but not their sum."""
-        before, in_body = self._request_count, self._upgraded or (self._payload and not self._payload.is_eof())
-        super().data_received(data)
-        if self._head_bytes + len(data) > self.capacity.limits.headers:
+        before, waiter, self._waiter = self._request_count, self._waiter, None
+        try:
+            RequestHandler.data_received(self, data)  # it would wake the waiter only in the next turn of the loop
+        finally:
+            self._waiter = waiter
+        if self._head_bytes + len(data) > self.largest_head:
             self.had_large_read = True
         if self._request_count == before:
-            if not in_body:
-                self._head_bytes += len(data)
-                if self._head_bytes > self.capacity.limits.headers and not self._close:
-                    if self._current_request or self._messages:
-                        self.close()  # pipelined: the running request is answered, and nothing more is read
-                    else:
-                        self._turn_away(self.headers_too_large())
-            return
-        message, self._payload = self._messages[-1]
-        if not isinstance(message, RawRequestMessage):  # aiohttp leaves the reader of a malformed body waiting
-            unfinished = [payload for _, payload in self._messages]
-            for payload in [*unfinished, *([self._current_request._payload] if self._current_request else [])]:
-                if not payload.is_eof():
-                    payload.set_exception(web.RequestPayloadError())
-        self._head_bytes = 0
+            self._count_head(len(data))
+        else:
+            self._head_bytes = 0
+            message, self._payload = self._messages[-1]
+            if type(message) is not RawRequestMessage:
+                self._fail_readers()
+            if waiter:
+                resolve(waiter, None, self.capacity.guarded + self.capacity.passed < CROWD)
+        self._in_body = not self._payload.is_eof()
+
+    def _count_head(self, size: int) -> None:
+        """aiohttp limits each header line, but not their sum."""
+        if not (self._in_body or self._upgraded):
+            self._head_bytes += size
+            if self._head_bytes > self.largest_head and not self._close:
+                if self._current_request or self._messages:
+                    self.close()  # pipelined: the running request is answered, and nothing more is read
+                else:
+                    self._turn_away(self.headers_too_large())
+
+    def _fail_readers(self) -> None:
+        """aiohttp leaves the reader of a malformed body waiting."""
+        unfinished = [payload for _, payload in self._messages]
+        for payload in [*unfinished, *([self._current_request._payload] if self._current_request else [])]:
+            if not payload.is_eof():
+                payload.set_exception(web.RequestPayloadError())
 
     async def _handle_request(self, request: Any, start_time: float | None, request_handler: Any) -> tuple[Any, bool]:
         """aiohttp's own goes on to send a response, and ours has been sent. It is still needed for its odd cases."""
-        if request_handler != self._listener.server.request_handler:
+        if request_handler is not self._listener.server.request_handler:
             return await super()._handle_request(request, start_time, request_handler)
         self._current_request = request
         try:
@@ -134,11 +150,27 @@ class Connection(RequestHandler):
         if self._was_paused:
             super().resume_reading(resume_parser)
 
+    def take_body(self, payload: StreamReader) -> bytes | None:
+        """None unless all of it is here. Only a reader that has been paused needs the bookkeeping of aiohttp."""
+        if payload is EMPTY_PAYLOAD:
+            return b""
+        if not payload._eof:
+            return None
+        if self._was_paused:
+            return payload.read_nowait()
+        body = b"".join(payload._buffer)
+        payload._buffer.clear()
+        return body
+
     def write(self, data: bytes = b"") -> None:
         """After whatever was waiting for a burst. Does nothing if the client has gone."""
         data, self._deferred = self._deferred + data, b""
         if data and self.transport is not None and not self.transport.is_closing():
             self.transport.write(data)
+
+    def write_each(self, *pieces: bytes) -> None:
+        for piece in pieces:
+            self.write(piece)
 
     def write_last(self, data: bytes, keep_alive: bool) -> None:
         """The end of an answer. It can wait for a burst unless the connection is about to close."""
@@ -167,7 +199,7 @@ class Connection(RequestHandler):
             super().log_exception(*arguments, **options)
 
     def headers_too_large(self) -> Problem:
-        reason = f"The headers are over {self.capacity.limits.headers} bytes or {_MOST_HEADERS} lines."
+        reason = f"The headers are over {self.largest_head} bytes or {_MOST_HEADERS} lines."
         return Problem("request_too_large", reason, status=431)
 
     def _refuse(self, client: Client, problem: Problem) -> None:
