@@ -1,10 +1,11 @@
 """JSON in a canonical form: members sorted, escapes undone, numbers by their exact decimal value."""
 
 import codecs
+import gc
 import json
 import re
 from collections.abc import Iterable
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import jsonpath_rfc9535
@@ -17,9 +18,6 @@ Location = tuple[str | int, ...]
 _PLAIN_DIGITS = 31  # longer integers are written with an exponent, so that 1e999 stays short
 _DIGITS_AS_ZERO = bytes(48 if 48 <= byte <= 57 else 32 for byte in range(256))
 _LONG_RUN = b"0" * (_PLAIN_DIGITS + 1)
-_BRACES_AS_BRACKETS = bytes.maketrans(b"{}", b"[]")
-_NOT_STRUCTURE = bytes(set(range(256)) - set(b'[]{}"'))
-_BACKSLASH = ord("\\")
 _ESCAPED_COLON = re.compile(rb"\\u003[aA]")
 
 encode = msgspec.json.Encoder(order="sorted").encode
@@ -41,13 +39,13 @@ def parse(body: bytes, max_depth: int = 100, max_number: int = 1000) -> tuple[An
         if "out of range" in str(error):
             raise _too_long(max_number) from None
         raise NotCanonical from None
-    if len(body) > 2 * max_depth and body.count(b"{") + body.count(b"[") > max_depth:
-        _check_depth(body, max_depth)
+    if len(body) > 2 * max_depth:
+        _check_depth(document, max_depth)
     if body.translate(_DIGITS_AS_ZERO).find(_LONG_RUN) >= 0:
         document = _shorten_integers(document, max_number)
     canonical = encode(document)
     # The decoder drops a repeated member in silence, and with it at least one colon.
-    if body.count(b":") != canonical.count(b":") if _BACKSLASH not in body else _colons(body) != _colons(canonical):
+    if body.count(b":") != canonical.count(b":") if body.find(b"\\u003") < 0 else _colons(body) != _colons(canonical):
         raise NotCanonical
     return document, canonical
 
@@ -61,7 +59,7 @@ def lenient_readings(body: bytes, max_depth: int) -> list[Any]:
     except RecursionError:
         raise _too_deep(max_depth) from None
     for reading in readings:
-        _check_depth(json.dumps(reading).encode(), max_depth)
+        _check_depth(reading, max_depth)
     return readings
 
 
@@ -115,18 +113,21 @@ def _place(document: Any, location: Location) -> tuple[Any, str | int]:
 
 @cache
 def _decoder(max_number: int) -> msgspec.json.Decoder[Any]:
-    return msgspec.json.Decoder(float_hook=lambda text: _number(text, max_number))
+    return msgspec.json.Decoder(float_hook=partial(_number, max_number))
 
 
-def _number(text: str, max_number: int) -> int | msgspec.Raw:
+def _number(max_number: int, text: str) -> int | msgspec.Raw:
     if len(text) > max_number:
         raise _too_long(max_number)
-    mantissa, _, power = text.lower().partition("e")
-    whole, _, fraction = mantissa.partition(".")
-    padded = (whole + fraction).lstrip("-0")
-    if not (digits := padded.rstrip("0")):
+    whole, _, fraction = text.partition(".")
+    exponent = 0
+    if not fraction.isdigit():
+        mantissa, _, power = text.lower().partition("e")
+        (whole, _, fraction), exponent = mantissa.partition("."), int(power or 0)
+    digits = (whole + fraction).rstrip("0")
+    exponent += len(whole) - len(digits)
+    if not (digits := digits.lstrip("-0")):
         return 0
-    exponent = (int(power) if power else 0) - len(fraction) + len(padded) - len(digits)
     sign = "-" if text[0] == "-" else ""
     if 0 <= exponent <= _PLAIN_DIGITS - len(digits):
         return int(sign + digits + "0" * exponent)
@@ -138,17 +139,16 @@ def _shorten_integers(value: Any, max_number: int) -> Any:
         return {name: _shorten_integers(member, max_number) for name, member in value.items()}
     if isinstance(value, list):
         return [_shorten_integers(item, max_number) for item in value]
-    return _number(str(value), max_number) if type(value) is int and abs(value) >= 10**_PLAIN_DIGITS else value
+    return _number(max_number, str(value)) if type(value) is int and abs(value) >= 10**_PLAIN_DIGITS else value
 
 
-def _check_depth(text: bytes, max_depth: int) -> None:
-    """Keeps the brackets of valid JSON that are outside strings, then peels off the innermost pairs."""
-    marks = text.replace(b"\\\\", b"").replace(b'\\"', b"").translate(_BRACES_AS_BRACKETS, _NOT_STRUCTURE)
-    brackets = b"".join(marks.replace(b'""', b"").split(b'"')[::2])
+def _check_depth(document: Any, max_depth: int) -> None:
+    level = [document]
     for _ in range(max_depth):
-        if not (brackets := brackets.replace(b"[]", b"")):
+        if not (level := gc.get_referents(*level)):  # the members of all its objects and arrays, gathered in C
             return
-    raise _too_deep(max_depth)
+    if any(isinstance(value, dict | list) for value in level):
+        raise _too_deep(max_depth)
 
 
 def _colons(text: bytes) -> int:

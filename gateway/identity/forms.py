@@ -4,6 +4,7 @@ import hashlib
 import logging
 import re
 from collections.abc import Iterable, Iterator
+from itertools import chain
 from typing import Any
 
 from python_multipart import MultipartParser
@@ -34,7 +35,7 @@ def parse_urlencoded(body: bytes, max_fields: int) -> Form:
 def parse_query(query: str) -> Form:
     """`query` has one character for each byte."""
     pairs = query_to_pairs(query)
-    decoded = "".join(map("".join, pairs))
+    decoded = "".join(chain.from_iterable(pairs))
     if not query.isascii() or "\ufffd" in decoded or "\0" in decoded:  # bytes may have been lost
         pairs = query_to_pairs(query, encoding="latin-1")
         pairs = [(_text(name.encode("latin-1")), _text(value.encode("latin-1"))) for name, value in pairs]
@@ -88,14 +89,16 @@ def _text(raw: bytes) -> str:
 
 
 def _group(pairs: list[tuple[str, Any]]) -> Form:
-    grouped: dict[str, list[Any]] = {}
-    for name, value in pairs:
-        grouped.setdefault(name, []).append(value)
-    if (
-        sum("[][" in name for name in grouped) > 1
-    ):  # Rack sorts `items[][sku]` and its fellows into items by their order
-        grouped[ORDER] = [name for name, _ in pairs if "[][" in name]
-    return {name: values[0] if len(values) == 1 else values for name, values in grouped.items()}
+    form = dict(pairs)
+    if len(form) < len(pairs):
+        grouped: dict[str, list[Any]] = {}
+        for name, value in pairs:
+            grouped.setdefault(name, []).append(value)
+        form = {name: values[0] if len(values) == 1 else values for name, values in grouped.items()}
+    # Rack sorts `items[][sku]` and its fellows into items by their order.
+    if "[][" in "".join(form) and sum("[][" in name for name in form) > 1:
+        form[ORDER] = [name for name, _ in pairs if "[][" in name]
+    return form
 
 
 def _nested(names: list[str]) -> dict[str, Any]:
