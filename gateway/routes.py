@@ -1,12 +1,14 @@
 """Route patterns, and matching that no spelling of a path slips past."""
 
 import re
-from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
 from functools import lru_cache
 from itertools import zip_longest
 from typing import Generic, TypeVar
 from urllib.parse import quote, unquote
+
+import msgspec
 
 T = TypeVar("T")
 
@@ -14,6 +16,8 @@ METHODS = ("POST", "PUT", "PATCH", "DELETE", "GET", "HEAD", "OPTIONS", "QUERY")
 _PARAMETER = re.compile(r"\{([A-Za-z_]\w*)(\.\.\.)?\}")
 _ONE, _REST = "/one", "/rest"  # no literal segment of a pattern contains a slash
 _CACHED_PATH = 256
+_is_ambiguous = re.compile(r"[%\\;]|/\.").search
+_needs_quoting = re.compile(r"[^A-Za-z0-9_.~;=,:@-]").search
 
 
 @dataclass(frozen=True)
@@ -74,16 +78,28 @@ class Pattern:
         )
 
 
-@dataclass(frozen=True, slots=True)
-class Match(Generic[T]):
+class Match(msgspec.Struct, Generic[T], frozen=True):
     route: T
-    parameters: dict[str, str]
+    pattern: Pattern
+    segments: list[str]
     path: str
     """Escapes, dot segments and slashes normalised; letter case and `;parameters` kept."""
-    folded: str
-    """The path as it was compared: the same for every spelling that matches with these parameters."""
     shown: str
     """For logs and records: short, and without `;parameters`, where Java puts session ids."""
+
+    @property
+    def folded(self) -> str:
+        """The path as it was compared: the same for every spelling that matches with these parameters."""
+        return _join(list(filter(None, map(_fold, self.segments))))
+
+    @property
+    def parameters(self) -> dict[str, str]:
+        values = [
+            self.segments[at] if kind == _ONE else "/".join(self.segments[at:])
+            for at, kind in enumerate(self.pattern.segments)
+            if kind in (_ONE, _REST)
+        ]
+        return dict(zip(self.pattern.names, values, strict=True))
 
 
 def host_name(header: bytes) -> str:
@@ -91,8 +107,10 @@ def host_name(header: bytes) -> str:
     return host[: host.find("]") + 1] if host.startswith("[") else host.partition(":")[0].rstrip(".")
 
 
-def _join(segments: Iterable[str]) -> str:
-    return "/" + "/".join([quote(segment, safe=";=,:@", errors="surrogateescape") for segment in segments])
+def _join(segments: list[str]) -> str:
+    if _needs_quoting("".join(segments)):
+        segments = [quote(segment, safe=";=,:@", errors="surrogateescape") for segment in segments]
+    return "/" + "/".join(segments)
 
 
 def _decode(text: str) -> str:
@@ -114,22 +132,37 @@ def _resolve_dots(segments: Iterable[str]) -> list[str]:
     return kept
 
 
-def _readings(path: str) -> Iterator[list[str]]:
+def _readings(path: str) -> list[list[str]]:
     """The ways in which backends split a path, the standard one first."""
-    segments = [_decode(segment) for segment in path.split("/") if segment]
-    yield _resolve_dots(segments)
-    if re.search(r"[%\\;]|/\.", path):
-        yield segments  # routers that take `..` for a parameter's value
-        # WSGI decodes before it splits, and IIS reads `\` as `/`.
-        for parts in ([_decode(part) for part in path.split("/")], _decode(path).replace("\\", "/").split("/")):
-            yield _resolve_dots(part for part in parts if _fold(part))
-            yield [part for part in _resolve_dots(parts) if _fold(part)]  # `..` removes an empty segment too
+    segments = list(filter(None, path.split("/")))
+    if not _is_ambiguous(path):
+        return [segments]
+    segments = [_decode(segment) for segment in segments]
+    readings = [_resolve_dots(segments), segments]  # some routers take `..` for a parameter's value
+    # WSGI decodes before it splits, and IIS reads `\` as `/`.
+    for parts in ([_decode(part) for part in path.split("/")], _decode(path).replace("\\", "/").split("/")):
+        readings.append(_resolve_dots(part for part in parts if _fold(part)))
+        readings.append([part for part in _resolve_dots(parts) if _fold(part)])  # `..` removes an empty segment too
+    return readings
 
 
-@dataclass
-class _Node:
-    children: dict[str, "_Node"] = field(default_factory=dict)
-    ends: list[tuple[int, Pattern]] = field(default_factory=list)
+class _Node(msgspec.Struct):
+    named: dict[str, "_Node"] = {}
+    any: "_Node | None" = None
+    ends: list[tuple[int, Pattern]] = []
+    rests: list[tuple[int, Pattern]] = []
+    """Patterns that take whatever follows."""
+
+    def add(self, order: int, pattern: Pattern) -> None:
+        node = self
+        for segment in pattern.segments:
+            if segment == _REST:
+                return node.rests.append((order, pattern))
+            if segment == _ONE:
+                node.any = node = node.any or _Node()
+            else:
+                node = node.named.setdefault(segment, _Node())
+        return node.ends.append((order, pattern))
 
 
 class Router(Generic[T]):
@@ -144,10 +177,7 @@ class Router(Generic[T]):
         for order, (pattern, route) in enumerate(routes):
             self._routes.append(route)
             self._by_host |= bool(pattern.host)
-            node = self._trees.setdefault(pattern.method, _Node())
-            for segment in pattern.segments:
-                node = node.children.setdefault(segment, _Node())
-            node.ends.append((order, pattern))
+            self._trees.setdefault(pattern.method, _Node()).add(order, pattern)
 
     def match(self, method: str, host_header: bytes, path: str) -> Match[T] | None:
         if method not in self._trees:
@@ -158,40 +188,34 @@ class Router(Generic[T]):
         return match(method, host_header, path)
 
     def _match(self, method: str, host_header: bytes, path: str) -> Match[T] | None:
-        host, unguarded, normal = host_name(host_header), None, ""
-        for segments in _readings(path):
-            normal, folded = normal or _join(segments), [_fold(segment) for segment in segments]
-            ends = _walk(self._trees[method], folded, 0)
-            if found := [end for end in ends if end[1].host in ("", host)]:
-                order, pattern = min(found)
-                match = Match(
-                    self._routes[order],
-                    _parameters(pattern, segments),
-                    normal,
-                    _join(filter(None, folded)),
-                    re.sub(";[^/]*", "", normal)[:256],
-                )
-                if self._is_guarded(match.route):
-                    return match
-                unguarded = unguarded or match
+        host, unguarded, readings = host_header and host_name(host_header), None, _readings(path)
+        for segments in readings:
+            for order, pattern in sorted(_ends(self._trees[method], segments)):
+                if not pattern.host or pattern.host == host:
+                    normal = _join(readings[0])
+                    shown = re.sub(";[^/]*", "", normal) if ";" in normal else normal
+                    match = Match(self._routes[order], pattern, segments, normal, shown[:256])
+                    if self._is_guarded(match.route):
+                        return match
+                    unguarded = unguarded or match
+                    break
         return unguarded
 
 
-def _walk(node: _Node, segments: list[str], depth: int) -> list[tuple[int, Pattern]]:
-    children = node.children
-    ends = list(children[_REST].ends) if _REST in children else []
-    if depth == len(segments):
-        return ends + node.ends
-    for step in {segments[depth], _ONE} - {_REST}:
-        if step in children:
-            ends += _walk(children[step], segments, depth + 1)
+def _ends(root: _Node, segments: list[str]) -> list[tuple[int, Pattern]]:
+    """Every pattern that these segments match."""
+    ends: list[tuple[int, Pattern]] = []
+    nodes = [root]
+    for segment in segments:
+        name, parents, nodes = _fold(segment), nodes, []
+        for parent in parents:
+            ends += parent.rests
+            if name in parent.named:
+                nodes.append(parent.named[name])
+            if parent.any:
+                nodes.append(parent.any)
+        if not nodes:
+            break
+    for node in nodes:
+        ends += node.rests + node.ends
     return ends
-
-
-def _parameters(pattern: Pattern, segments: list[str]) -> dict[str, str]:
-    values = [
-        segments[at] if kind == _ONE else "/".join(segments[at:])
-        for at, kind in enumerate(pattern.segments)
-        if kind in (_ONE, _REST)
-    ]
-    return dict(zip(pattern.names, values, strict=True))
