@@ -36,6 +36,7 @@ class Topology:
         # A resend is only safe where we decide on it, and RESP3 lets the server stretch timeouts.
         self._options: dict[str, Any] = url | {
             "protocol": 2,
+            "driver_info": None,  # from 7.2 on, a narrow ACL would log a refused CLIENT SETINFO for each connection
             "retry": Retry(NoBackoff(), 0),
             "socket_connect_timeout": settings.timeout,
         }
