@@ -1,0 +1,54 @@
+"""A record changes while a request is deciding what to do about it."""
+
+import gzip
+import os
+import signal
+
+import pytest
+
+from gateway.identity import record_id
+from gateway.ledger import ledger as ledger_module
+from gateway.records.states import Verdict
+from tests.support import Gate, answer, eventually, family, in_background
+from tests.support.records import with_ledger
+
+FORM = {"Content-Type": "application/x-www-form-urlencoded"}
+PARSED_BY_THE_HELPER = {
+    "large": {"json": ["x" * 200_000]},
+    "form": {"body": "a=" + "x" * 40_000, "headers": FORM},
+    "compressed": {"body": gzip.compress(b"[%b0]" % (b"0," * 100_000)), "headers": {"Content-Encoding": "gzip"}},
+}
+
+
+@pytest.mark.parametrize("kind", PARSED_BY_THE_HELPER)
+def test_a_key_released_during_a_long_parse_is_free(start_gateway, backend, key, kind):
+    gateway = start_gateway({"upstream": backend.url, "defaults": {"wait": "0s"}})
+    backend.on(key, gate := Gate(answer(429, acted=False)))
+    first = in_background(lambda: gateway.post("/pay", key, **PARSED_BY_THE_HELPER[kind]))
+    gate.wait_for_call()
+    [helper] = family.helpers(gateway)
+    os.kill(helper, signal.SIGSTOP)
+    try:
+        retry = in_background(lambda: gateway.post("/pay", key, **PARSED_BY_THE_HELPER[kind]))
+        eventually(lambda: gateway.metric("idemgw_in_flight_requests") == 2)
+        assert gateway.post("/pay", key[::-1]).status == 201  # the store has answered the retry's read before this
+        gate.open()
+        assert first.result().status == 429
+    finally:
+        os.kill(helper, signal.SIGCONT)
+    assert retry.result().status == 201
+    assert backend.effects(key) == 1
+
+
+def test_a_claim_that_keeps_losing_stands_like_any_duplicate(start_gateway, backend, key, monkeypatch):
+    gateway = start_gateway({"upstream": backend.url})
+    gateway.post("/pay", key)
+    monkeypatch.setattr(ledger_module, "_MOST_CONFLICTS", 1)
+
+    async def claim(ledger):
+        class Identity:
+            id = record_id("default", "", b"", key)
+
+        return await ledger.claim(Identity, (await ledger.shelf.read(Identity.id)).record, 0)
+
+    assert with_ledger(gateway, claim).verdict is Verdict.WAIT
