@@ -70,9 +70,9 @@ def run(rig: Rig, options: Namespace) -> dict[str, Any]:
             plain.append(undisturbed(lambda: meter.first("Plain first request", plain_gateway, posts())))
         try:
             if name in COSTS:
-                costs.extend(COSTS[name](meter))
+                costs += undisturbed(lambda case=COSTS[name]: list(case(meter)))
             else:
-                latency = neighbours(meter)
+                latency = undisturbed(lambda: neighbours(meter))
         except BenchError as error:
             failed[name] = str(error)
 
