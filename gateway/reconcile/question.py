@@ -11,6 +11,8 @@ from gateway.records import Detail, Record
 
 _LONGEST_CALLER = 255  # a record keeps no more of it
 _SEPARATOR = re.compile(r"[/\\]")
+_LONG_INTEGER = re.compile(r"-?([1-9][0-9]*)e([0-9]{1,3})")
+_PLAIN_DIGITS = 31  # a longer integer is noted with an exponent
 
 
 class Unaskable(Exception):
@@ -56,6 +58,8 @@ def make_question(route: Route, rule: Reconcile, id: bytes, record: Record) -> Q
         doubt = "a value in the path has a slash, which some servers cannot route"
     elif detail.parameters is None and "host" not in headers:
         doubt = "the record is older than the rule, so its Host is not known"
+    elif respelled := next(filter(values.may_be_respelled, PLACEHOLDER.findall(rule.ask)), None):
+        doubt = f"the backend may know {{{respelled}}} by another spelling"
     return Question(
         target,
         [(name.title().encode(), value) for name, value in headers.items()],
@@ -67,7 +71,7 @@ def make_question(route: Route, rule: Reconcile, id: bytes, record: Record) -> Q
 
 class _Values:
     def __init__(self, route: Route, id: bytes, record: Record, detail: Detail) -> None:
-        self._route = route
+        self._route, self._path, self._parameters = route, record.path, detail.parameters or {}
         # A noted null cannot be told from the text "null", and would match every item that lacks the field.
         self._notes = {
             name: text
@@ -76,10 +80,12 @@ class _Values:
         }
         self._names = {
             name: unquote(value, errors="surrogateescape")
-            for name, value in (detail.parameters or {}).items()
+            for name, value in self._parameters.items()
             if name not in route.note_names
         }
-        self._names |= {"key": record.key, "record": id.hex()}
+        self._names["record"] = id.hex()
+        if not route.key.parts:  # such a key is the gateway's own digest, which the backend never sees
+            self._names["key"] = record.key
         if len(record.caller) < _LONGEST_CALLER and "\ufffd" not in record.caller:
             self._names["caller"] = record.caller
 
@@ -87,6 +93,18 @@ class _Values:
         if value := self._names.get(name) or self._notes.get(name):
             return value
         raise Unaskable(f"the record has no usable value for {{{name}}}")
+
+    def may_be_respelled(self, name: str) -> bool:
+        """Whether the backend may have read another value from the request than the one that the record has."""
+        value = self[name]
+        if name in self._notes:
+            integer = _LONG_INTEGER.fullmatch(value)
+            # A list, a repeated field or an object is noted as JSON, and a field that is not UTF-8 after a NUL.
+            return value[0] in "[{\0" or bool(integer and len(integer[1]) + int(integer[2]) > _PLAIN_DIGITS)
+        if name in self._parameters:
+            # Some servers drop `;parameters`, and a value of several segments no longer says which slash was escaped.
+            return ";" in value or (self._spans_segments(name) and "%2F" in self._path)
+        return False
 
     def in_segment(self, template: str) -> str:
         if not PLACEHOLDER.search(template):

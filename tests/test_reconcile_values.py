@@ -1,0 +1,59 @@
+"""The backend acted, but knows the request by another value than the record has. Its "nothing" must not release."""
+
+import pytest
+
+from gateway.records import State
+from tests.support import eventually
+from tests.support.lookups import RULE_WITH_ABSENT, Forgetful, lose
+from tests.support.records import stored
+
+FORM = {"Content-Type": "application/x-www-form-urlencoded"}
+
+
+def route(match, ask, **settings):
+    return {"match": match, "timeout": "2s", "late": "0s", "reconcile": {**RULE_WITH_ABSENT, "ask": ask}, **settings}
+
+
+ROUTES = [
+    route("POST /parts", "GET /refunds?key={key}", key={"parts": [{"header": "Idempotency-Key"}, "fingerprint"]}),
+    route("POST /orders/{order}", "GET /refunds?order={order}"),
+    route("POST /shops/{shop}", "GET /refunds?key={key}"),
+    route("POST /files/{rest...}", "GET /files/{rest}"),
+    route("POST /noted", "GET /refunds?ref={ref}", note=["$.ref"]),
+]
+# name (which is the key): path, the rest of the request, the result
+CASES = {
+    "key-of-parts": ("/parts", {}, "skipped"),
+    "plain-parameter": ("/orders/A1", {}, "absent"),
+    "path-parameters": ("/orders/A1;jsessionid=7", {}, "ambiguous"),
+    "parameter-not-asked": ("/shops/A1;v=2", {}, "absent"),
+    "plain-rest": ("/files/a/b", {}, "absent"),
+    "escaped-slash": ("/files/a%2Fb/c", {}, "ambiguous"),
+    "plain-note": ("/noted", {"json": {"ref": "12e4"}}, "absent"),
+    "hex-note": ("/noted", {"json": {"ref": "12e45678"}}, "absent"),
+    "long-integer": ("/noted", {"json": {"ref": 2**127}}, "ambiguous"),
+    "list": ("/noted", {"json": {"ref": ["r1"]}}, "ambiguous"),
+    "repeated-field": ("/noted", {"body": "ref=r1&ref=r1", "headers": FORM}, "ambiguous"),
+    "latin-1-field": ("/noted", {"body": "ref=caf%E9", "headers": FORM}, "ambiguous"),
+}
+
+
+@pytest.fixture(scope="module")
+def cases(start_shared_gateway):
+    with Forgetful() as backend:
+        gateway = start_shared_gateway({"upstream": backend.url, "routes": ROUTES})
+        yield gateway, {key: lose(gateway, path, key, **request) for key, (path, request, _) in CASES.items()}
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_absent_counts_only_for_a_value_as_the_backend_got_it(cases, name):
+    gateway, ids = cases
+
+    def decided():
+        record = stored(gateway, ids[name])
+        return record.detail.last_ask.partition(":")[0] not in ("", "too_early") and record
+
+    record, result = eventually(decided), CASES[name][2]
+
+    assert record.detail.last_ask.startswith(result)
+    assert record.state is (State.RELEASED if result == "absent" else State.UNKNOWN)
