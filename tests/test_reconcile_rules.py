@@ -218,3 +218,15 @@ def test_an_unsafe_rule_is_refused(tmp_path, settings, complaint):
         load(file, environment={})
 
     assert complaint in str(refusal.value)
+
+
+def test_a_token_in_the_query_of_ask_stays_out_of_the_log_and_the_record(start_gateway, backend, key):
+    route = {"match": "POST /refunds", "reconcile": {**RULE, "ask": "GET /refunds?key={key}&token=${LOOKUP_TOKEN}"}}
+    gateway = start_gateway({"upstream": backend.url, "routes": [route]}, env={"LOOKUP_TOKEN": "s3cret-token"})
+    backend.says(key, listing({"key": key}))
+    id = lose(gateway, "/refunds", key)
+
+    record = after_ask(gateway, id, "found")
+
+    assert gateway.wait_for_log("audit", record=id)["why"].startswith("GET /refunds")
+    assert "s3cret-token" not in gateway.stdout + repr(record)

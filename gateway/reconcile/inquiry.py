@@ -110,7 +110,7 @@ class Inquiry:
             return None
         rule = self._rules[record.route]
         record = _noting(record, last_ask=_summary(evidence))
-        why = f"{rule.reconcile.ask}: {evidence.text}"
+        why = f"{rule.reconcile.ask.partition('?')[0]}: {evidence.text}"  # the query may hold a token
         if evidence.result is Result.FOUND:
             return _resolved(record, now, rule, evidence.item, states.Decision(_WHO, why, force=True))
         if evidence.result is Result.ABSENT:
