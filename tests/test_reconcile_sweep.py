@@ -121,3 +121,18 @@ def test_it_outlives_faults_of_its_own_and_runs_nothing_without_a_rule(start_gat
     with_ledger(gateway, run)
 
     assert stored(gateway, good).state is State.COMPLETED
+
+
+def test_a_lease_on_a_node_whose_clock_is_behind_is_asked_about_once_it_lapses(start_gateway, backend, key):
+    gateway = start_gateway({"upstream": backend.url, "routes": ROUTES})
+    model = stored(gateway, lose(gateway, "/refunds", "model"))
+    backend.says(key, listing({"key": key}))
+    id, running = os.urandom(16), replace(model, key=key, state=State.IN_PROGRESS, timeout=1, claimed_at=0)
+
+    def write(ledger):
+        """Due by the clock that the sweep reads, while the lease still runs by the record's own."""
+        return ledger.shelf.store.swap(id, ABSENT, os.urandom(8), ledger.shelf.codec.encode(id, running), True, 0)
+
+    with_ledger(gateway, write)
+
+    eventually(lambda: stored(gateway, id.hex()).state is State.COMPLETED)

@@ -59,6 +59,9 @@ class Inquiry:
                 self._ledger.change(self._id, lambda latest, now: self._apply(latest, now, asked, asked_at, evidence))
             )
         record = found.record
+        if record and record.state is State.IN_PROGRESS and record.hold and record.route in self._rules:
+            # In a Cluster, the sweep reads another node's clock than the one that the lease runs by.
+            return Visit(record.lease_ends_at, True, bool(turn), self._cpu_seconds)
         if not record or not self._is_ours(record) or _detail(record).last_ask.startswith(Result.SKIPPED):
             return Visit(wrote=bool(turn), cpu_seconds=self._cpu_seconds)
         again_at = _detail(record).next_ask_at
