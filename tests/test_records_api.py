@@ -3,9 +3,11 @@
 import base64
 import gzip
 import socket
+import time
 
 import pytest
 
+from gateway.records.record import LEASE_MARGIN
 from tests.support import Gate, answer, eventually, in_background
 from tests.support.operating import TOKEN, RecordsApi, complete, fail, lose, wait_until_over
 
@@ -139,6 +141,20 @@ def test_force_meant_for_a_running_attempt_does_not_undo_its_late_answer(gateway
     assert api.act("release", id, force=True, attempt=seen["attempt"], state="unknown").code == "changed"
     assert api.act("release", id, force=True).code == "changed"
     assert gateway.post("/late", key).replayed
+    assert api.act("release", id, force=True, state="completed").status == 200
+
+
+def test_force_meant_for_a_lapsed_lease_does_not_undo_an_outcome_written_late(start_gateway, start_redis, backend, key):
+    redis = start_redis("--appendonly", "yes", "--appendfsync", "always")
+    routes = [{"match": "POST /pay", "timeout": "2s"}]
+    gateway = start_gateway({"upstream": backend.url, "admin": {"token": TOKEN}, "routes": routes, "store": redis.url})
+    api = RecordsApi(gateway)
+    id = complete(gateway, backend, key, script=lambda call: (redis.kill(), call.answer(201)))
+    time.sleep(2 + LEASE_MARGIN / 1000)
+    redis.start()
+    eventually(lambda: api.show(id).json.get("state") == "completed")
+
+    assert api.act("release", id, force=True).code == "changed"
     assert api.act("release", id, force=True, state="completed").status == 200
 
 

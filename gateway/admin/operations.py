@@ -292,6 +292,9 @@ def _present(id: bytes, record: Record | None) -> Record:
 
 
 def _completed_after_doubt(record: Record) -> bool:
-    return record.state is State.COMPLETED and any(
+    if record.state is not State.COMPLETED:
+        return False
+    # A lapse is not written down, so a holder that outlasts its lease leaves no entry in the history.
+    return record.changed_at >= record.lease_ends_at or any(
         entry.action in ("late_answer", "resolve") and entry.at >= record.claimed_at for entry in record.history
     )
