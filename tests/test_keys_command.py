@@ -94,6 +94,16 @@ def test_a_key_that_two_callers_use_needs_its_caller(gateway, api, backend, key)
     assert states(api, ids) == ["unknown", "released"]
 
 
+def test_a_named_caller_never_stands_for_a_record_without_one(gateway, api, backend, key):
+    others = lose(gateway, backend, key)
+    release = ["release", "--key", key, "--caller", "acme", "--force", "--reason", "r"]
+    assert (gateway.cli("keys", *release).returncode, states(api, [others])) == (1, ["unknown"])
+    ours = lose(gateway, backend, key, "/tenant", headers={"X-Tenant-Id": "acme"})
+    assert "--caller is empty" in gateway.cli("keys", *(word.replace("acme", "") for word in release)).stderr
+    keys(gateway, *release)
+    assert states(api, [ours, others]) == ["released", "unknown"]
+
+
 def test_show_the_body_then_redact_it(gateway, backend, key):
     id = complete(gateway, backend, key, script=answer(201, "private"))
     shown = keys(gateway, "show", id, "--body", "--reason", "ticket 9")

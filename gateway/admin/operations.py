@@ -123,7 +123,9 @@ class Operations:
             keys.add(parse_key(search.key))
         rules = [route.caller for route in self._config.routes if route.caller]
         given = search.caller.encode("utf-8", "surrogateescape")
-        spaces = {("", b"")} | {(rule.scope, given if rule.verified else shared_if_unstable(given)) for rule in rules}
+        spaces = {(rule.scope, given if rule.verified else shared_if_unstable(given)) for rule in rules}
+        if not (given and rules):  # the same key on a route without `caller` may be anybody's
+            spaces.add(("", b""))
         ids = [
             record_id(self._config.namespace, scope, caller, key, composite=composite)
             for scope, caller in sorted(spaces)

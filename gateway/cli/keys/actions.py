@@ -132,6 +132,8 @@ class Session:
         id, key, caller = target
         if (id is None) == (key is None) or (caller is not None and key is None):
             invalid("name the record by its ID, or by --key and, if routes set `caller`, --caller")
+        if caller == "":
+            invalid("--caller is empty")
         named = parse_id(id) if id is not None else Search(key=key or "", caller=caller or "")
 
         async def work(operations: Operations) -> T:
@@ -148,6 +150,8 @@ class Session:
         if not found.records:
             needs_caller = not search.caller and any(route.caller for route in self._config.routes)
             hint = "routes tell callers apart, so try --caller" if needs_caller else "it may have expired"
+            if search.caller and not all(route.caller for route in self._config.routes):
+                hint += ", or be on a route without `caller`, which takes no --caller"
             raise Refused("not_found", f"there is no record for this key in namespace {self._config.namespace}; {hint}")
         return parse_id(found.records[0].id)
 
