@@ -14,7 +14,7 @@ import pytest
 from gateway.records import State
 from tests.support import answer, idemgw
 from tests.support.gateway import COMMAND, environment
-from tests.support.operating import TOKEN, RecordsApi, complete, fail, lose, old_record, plant
+from tests.support.operating import TOKEN, RecordsApi, complete, fail, lose, old_record, plant, wait_until_over
 
 HOSTILE = "\x1b[2J\x9b31m\u202e\r\n[/bold][link=x]\x7f"
 ROUTES = [
@@ -150,6 +150,23 @@ def test_a_bulk_release_is_previewed_and_then_keeps_to_the_preview(gateway, api,
     assert "Released 2 records." in done.stdout
     assert {line["record"] for line in audit_lines(done)} == set(chosen)
     assert (states(api, chosen), states(api, spared)) == (["released"] * 2, before)
+
+
+def test_the_printed_options_spare_an_earlier_attempt_that_the_preview_did_not_select(gateway, api, key):
+    records = [
+        old_record(key + "a", 10, State.FAILED, route=key),
+        old_record(key + "b", 30, route=key, late=6000),
+        old_record(key + "c", 30, State.IN_PROGRESS, route=key, late=0),
+    ]
+    ids = plant(gateway, records)
+    command = ["release", "--route", key, "--reason", "outage"]
+    preview = keys(gateway, *command).stdout
+    assert [id in preview for id in ids] == [True, False, False]
+    wait_until_over(api, *ids)
+
+    keys(gateway, *command, *preview.rpartition("add: ")[2].split())
+
+    assert states(api, ids) == ["released", "unknown", "unknown"]
 
 
 def test_a_large_bulk_release_logs_every_record_even_to_a_slow_reader(gateway, key):

@@ -155,6 +155,10 @@ def release(
     cause: Cause = None,
     since: Since = None,
     until: Until = None,
+    as_of: Annotated[
+        str | None,
+        typer.Option("--as-of", metavar="TIME", help="In bulk, only what a preview then would have selected."),
+    ] = None,
     yes: Annotated[bool, typer.Option("--yes", "-y", help="In bulk, go ahead after the preview.")] = False,
     who: Who = "",
     as_json: AsJson = False,
@@ -164,7 +168,7 @@ def release(
     namespace: Namespace = None,
 ) -> None:
     """The backend did not act: let the next retry run. With filters in place of ID, preview a bulk release."""
-    filters = _filters(route=route, cause=cause, since=since, until=until)
+    filters = _filters(route=route, cause=cause, since=since, until=until, **{"as-of": as_of})
     names_one = any(value is not None for value in (id, key, caller, attempt))
     if names_one and filters:
         fail(f"idemgw: --{next(iter(filters))} selects many records, so it does not go with ID, --key or --attempt")

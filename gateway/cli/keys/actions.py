@@ -6,7 +6,7 @@ import os
 import socket
 import sys
 from collections.abc import Awaitable, Callable
-from datetime import timedelta
+from datetime import datetime, timedelta
 from pathlib import Path
 from typing import Any, Self, TypeVar
 
@@ -23,9 +23,10 @@ from gateway.admin.inputs import (
     Search,
     invalid,
     parse_id,
+    parse_time,
 )
 from gateway.admin.operations import Operations, largest_answer
-from gateway.admin.views import BulkResult, Page, RecordView
+from gateway.admin.views import BulkResult, Entry, Page, RecordView
 from gateway.cli.keys import output
 from gateway.cli.options import fail
 from gateway.config import Config
@@ -104,9 +105,13 @@ class Session:
         if state not in (None, "unknown", "failed"):
             invalid("a bulk release takes only unknown and failed records")
         bulk = BulkRelease(records=[], **_signed(fields))
+        as_of = filters.pop("as-of", None)
         preview = self._run(
             lambda operations: _preview(operations, filters, [state] if state else ["unknown", "failed"])
         )
+        if as_of:
+            then = parse_time("as-of", as_of, round(preview.now.timestamp() * 1000))
+            preview.records = [entry for entry in preview.records if not _is_newer(entry, then, bulk.force)]
         chosen = [
             entry
             for entry in preview.records
@@ -119,7 +124,7 @@ class Session:
             if not preview.records:
                 self._doubt_route(filters)
         result = None
-        if yes or (chosen and not self._as_json and _confirms(chosen)):
+        if yes or (chosen and not self._as_json and _confirms(chosen, preview.now)):
             result = self._run(lambda operations: _release(operations, bulk, chosen))
         if self._as_json:
             output.print_json({"selected": chosen, "left_out": left_out, "result": result})
@@ -183,17 +188,19 @@ class Session:
 
 
 async def _collect(operations: Operations, filters: dict[str, Any], limit: int | None = None) -> Page:
-    records = []
+    """Its time is that of the walk's start."""
+    records, now = [], None
     async for page in operations.pages(Query(limit=min(limit or LARGEST_PAGE, LARGEST_PAGE), **filters)):
         records += page.records
+        now = now or page.now
         if limit and len(records) > limit:
-            return Page(page.now, records[:limit], "more")
-    return Page(page.now, records)
+            return Page(now, records[:limit], "more")
+    return Page(now or page.now, records)
 
 
 async def _preview(operations: Operations, filters: dict[str, Any], states: list[str]) -> Page:
     pages = [await _collect(operations, {**filters, "state": state}) for state in states]
-    return Page(pages[-1].now, list({entry.id: entry for page in pages for entry in page.records}.values()))
+    return Page(pages[0].now, list({entry.id: entry for page in pages for entry in page.records}.values()))
 
 
 async def _release(operations: Operations, bulk: BulkRelease, chosen: list[RecordView]) -> BulkResult:
@@ -202,15 +209,24 @@ async def _release(operations: Operations, bulk: BulkRelease, chosen: list[Recor
     return await operations.release_all(bulk, after_step=lambda: log.finish(_LOG_SECONDS))
 
 
-def _confirms(chosen: list[RecordView]) -> bool:
+def _is_newer(entry: Entry, then: int, force: bool) -> bool:
+    """Whether it reached its state, or stopped needing force, only after that time."""
+    if not isinstance(entry, RecordView):
+        return False
+    since = entry.changed_at if force else max(entry.changed_at, entry.may_run_until or entry.changed_at)
+    return round(since.timestamp() * 1000) > then
+
+
+def _confirms(chosen: list[RecordView], previewed_at: datetime) -> bool:
     if sys.stdin.isatty():
         if typer.confirm(f"Release {output.count(len(chosen))}?"):
             return True
         typer.echo("Nothing was changed.")
         return False
-    # A later attempt starts later, so this bound keeps the second run to the attempts that were shown.
+    # These keep the second run to what was shown: an earlier attempt may have been running still.
     until = max(record.started_at for record in chosen) + timedelta(milliseconds=1)
-    typer.echo(f"Nothing was changed. To release these, add: --until {until.isoformat(timespec='milliseconds')} --yes")
+    started, seen = (when.isoformat(timespec="milliseconds") for when in (until, previewed_at))
+    typer.echo(f"Nothing was changed. To release these, add: --until {started} --as-of {seen} --yes")
     return False
 
 
