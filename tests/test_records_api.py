@@ -251,6 +251,12 @@ def test_a_bulk_release_skips_what_has_changed_since_the_preview(gateway, api, b
     assert [api.show(id).json["state"] for id in (same, retried, running)] == ["released", "failed", "unknown"]
 
 
+def test_a_bulk_release_takes_any_name_that_a_single_one_does(gateway, api, backend, key):
+    record = api.show(fail(gateway, backend, key)).json
+    bulk = {"records": [{name: record[name] for name in ("id", "attempt", "state")}], "reason": "r", "who": "w" * 200}
+    assert api.call("POST", "/api/records/release", json=bulk).json.get("released") == [record["id"]]
+
+
 def test_the_overview_counts_decisions_and_unknown_records(gateway, api, backend, key):
     before = api.call("GET", "/api/overview").json
     complete(gateway, backend, key)

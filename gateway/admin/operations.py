@@ -188,7 +188,8 @@ class Operations:
         result = BulkResult([], [])
 
         async def release(seen: Previewed) -> None:
-            change = Release(reason=bulk.reason, who=bulk.who, force=bulk.force, attempt=seen.attempt, state=seen.state)
+            change = Release(reason=bulk.reason, force=bulk.force, attempt=seen.attempt, state=seen.state)
+            change.who = bulk.who  # checked already, before the API added an address to it
             try:
                 await self.release(parse_id(seen.id), change)
                 result.released.append(seen.id)
