@@ -138,6 +138,7 @@ RECONCILE = {"ask": "GET /pay/{record}", "same": {"$.record": "{record}"}, "abse
         (route(replay_cookies=True), "replay_cookies", "cookies"),
         (route(ttl="5m"), "ttl", "under an hour"),
         (route(reconcile=RECONCILE, late="0s"), "late", "still working"),
+        (route(reconcile=RECONCILE, caller="none"), "caller", "earlier effect"),
         (route(mode="shadow"), "mode", "no duplicate"),
         (route(required=False), "required", "unguarded"),
         (route(webhook="github"), "secret", "not verified"),

@@ -19,13 +19,14 @@ ROUTES = [
     route("POST /orders/{order}", "GET /refunds?order={order}"),
     route("POST /shops/{shop}", "GET /refunds?key={key}"),
     route("POST /files/{rest...}", "GET /files/{rest}"),
+    route("POST /in-body", "GET /refunds?key={key}", key={"json": "$.key"}),
     route("POST /noted", "GET /refunds?ref={ref}", note=["$.ref"]),
 ]
 # name (which is the key): path, the rest of the request, the result
 CASES = {
     "key-of-parts": ("/parts", {}, "skipped"),
     "plain-parameter": ("/orders/A1", {}, "absent"),
-    "path-parameters": ("/orders/A1;jsessionid=7", {}, "ambiguous"),
+    "path-parameters": ("/orders/A1;JSESSIONID=hunter2;v=2", {}, "ambiguous"),
     "parameter-not-asked": ("/shops/A1;v=2", {}, "absent"),
     "plain-rest": ("/files/a/b", {}, "absent"),
     "escaped-slash": ("/files/a%2Fb/c", {}, "ambiguous"),
@@ -34,6 +35,11 @@ CASES = {
     "long-integer": ("/noted", {"json": {"ref": 2**127}}, "ambiguous"),
     "list": ("/noted", {"json": {"ref": ["r1"]}}, "ambiguous"),
     "repeated-field": ("/noted", {"body": "ref=r1&ref=r1", "headers": FORM}, "ambiguous"),
+    '"quoted-key"': ("/shops/A1", {}, "ambiguous"),
+    "repeated-key": ("/shops/A1", {"headers": {"Idempotency-Key": "repeated-key"}}, "ambiguous"),
+    '"quoted-key-not-asked"': ("/orders/A1", {}, "absent"),
+    '"quoted-key-in-the-body"': ("/in-body", {"json": {"key": '"quoted-key-in-the-body"'}}, "ambiguous"),
+    "key-in-the-body": ("/in-body", {"json": {"key": "key-in-the-body"}}, "absent"),
     "latin-1-field": ("/noted", {"body": "ref=caf%E9", "headers": FORM}, "ambiguous"),
 }
 
@@ -57,3 +63,8 @@ def test_absent_counts_only_for_a_value_as_the_backend_got_it(cases, name):
 
     assert record.detail.last_ask.startswith(result)
     assert record.state is (State.RELEASED if result == "absent" else State.UNKNOWN)
+
+
+def test_a_session_id_in_a_path_parameter_is_not_kept(cases):
+    gateway, ids = cases
+    assert stored(gateway, ids["path-parameters"]).detail.parameters == {"order": "A1%3BJSESSIONID%3D%3Bv%3D2"}

@@ -41,6 +41,7 @@ class Identity(msgspec.Struct, gc=False):
     path: str
     body_digest: bytes
     context: bytes = b""
+    key_respelled: bool = False
     notes: dict[str, str] | None = None
     field_digests: dict[str, bytes] | None = None
     alias: bytes = b""
@@ -111,7 +112,7 @@ class Identifier:
             if self._verifies:  # first, since a request without a key is forwarded
                 request.body = await read(self._max_request)
                 self._signature.verify(request)
-        key = self.key.before_body(request)
+        key, respelled = self.key.before_body(request)
         caller = await self._caller(request) if self._caller else b""
         raw = request.body = await read(self._max_request)
         digest = (sha256(raw) if len(raw) < _HASHED_INLINE else await asyncio.to_thread(sha256, raw)).digest()
@@ -120,10 +121,12 @@ class Identifier:
         context = context_of(request, covers)
         exact = exact_digest(request, digest, context)
         path = match.folded if self._folds_path else match.path
-        identity = Identity(b"", key, name, b"", self._verified, b"", exact, covers, request, path, digest, context)
+        identity = Identity(
+            b"", key, name, b"", self._verified, b"", exact, covers, request, path, digest, context, respelled
+        )
         if not key:
             body = await self.finish(identity)
-            identity.key, label = self.key.after_body(request, body, identity.fingerprint)
+            identity.key, identity.key_respelled, label = self.key.after_body(request, body, identity.fingerprint)
             if label:
                 identity.alias = record_id(self._namespace, self._scope, caller, label, composite=True)
         identity.id = id = record_id(

@@ -81,19 +81,19 @@ class KeyRule:
         self.headers = {name for source in self.sources for name in source.headers}
         self.in_body = tuple(source.in_body for source in self.sources if source.in_body)
 
-    def before_body(self, request: Request) -> str:
-        """The key, or "" if it needs the body. A request that lacks one is turned away without reading it."""
+    def before_body(self, request: Request) -> tuple[str, bool]:
+        """As `_whole`, or "" if it needs the body. A request that lacks a key is turned away without reading it."""
         if self.is_composite:
             for source in self.sources:
                 if not source.in_body:
                     source.values(request, None)
-            return ""
-        return "" if self.in_body else self._whole(request, None)
+            return "", False
+        return ("", False) if self.in_body else self._whole(request, None)
 
-    def after_body(self, request: Request, body: Body, fingerprint: bytes) -> tuple[str, str]:
-        """The key, and for a composite one the id within it that people know it by."""
+    def after_body(self, request: Request, body: Body, fingerprint: bytes) -> tuple[str, bool, str]:
+        """As `_whole`, and for a composite key the id within it that people know it by."""
         if not self.is_composite:
-            return self._whole(request, body), ""
+            return *self._whole(request, body), ""
         parts = [sorted(set(source.values(request, body))) for source in self.sources]
         label = parts[0][0] if parts and self.sources[0].is_id else ""
         if not (label.isascii() and label.isprintable() and len(label) <= _LONGEST_LABEL) or label[:1] == '"':
@@ -102,11 +102,12 @@ class KeyRule:
         digest = sha256(msgspec.msgpack.encode([encoded, fingerprint if self.has_fingerprint else b""])).hexdigest()[
             :32
         ]
-        return f"{label}:{digest}" if label else digest, label
+        return f"{label}:{digest}" if label else digest, False, label
 
-    def _whole(self, request: Request, body: Body | None) -> str:
+    def _whole(self, request: Request, body: Body | None) -> tuple[str, bool]:
+        """The key, and whether it was sent in another spelling: quoted, or more than once."""
         values = self.sources[0].values(request, body)
         key = parse_key(values[0])
         if len(values) > 1 and any(parse_key(other) != key for other in values):
             raise Problem("key_invalid", "The request has two different keys.")
-        return key
+        return key, values != [key]

@@ -1,5 +1,6 @@
 """A route, made ready for traffic."""
 
+import re
 import socket
 from collections.abc import Sequence
 from urllib.parse import quote
@@ -20,6 +21,7 @@ from gateway.upstream import Lost, NotSent, Upstream
 
 _GATEWAY = socket.gethostname()
 _ASK_SECONDS = 5
+_SESSION_ID = re.compile(r"(?i)(?<=;jsessionid=)[^;/]*")
 
 # A replay says when it was sent and that it is one, whatever the backend said.
 _without_date = header_remover(b"date", b"idempotent-replayed")
@@ -55,13 +57,15 @@ class Plan:
         request = identity.request
         fields = request.fields
         detail = Detail(_GATEWAY)
+        detail.key_respelled = identity.key_respelled
         if b"x-request-id" in fields:
             detail.request_id = request.request_id
         if self._reconciles:
             detail.host = fields.get(b"host", b"")[:255].decode("latin-1")
             # Percent-encoded, as a path can hold bytes that are not text.
             detail.parameters = {
-                name: quote(value, errors="surrogateescape") for name, value in match.parameters.items()
+                name: quote(_SESSION_ID.sub("", value), errors="surrogateescape")
+                for name, value in match.parameters.items()
             }
         timeout, late, ttl = self._times
         record = Record(

@@ -72,6 +72,7 @@ def make_question(route: Route, rule: Reconcile, id: bytes, record: Record) -> Q
 class _Values:
     def __init__(self, route: Route, id: bytes, record: Record, detail: Detail) -> None:
         self._route, self._path, self._parameters = route, record.path, detail.parameters or {}
+        self._key_respelled = detail.key_respelled
         # A noted null cannot be told from the text "null", and would match every item that lacks the field.
         self._notes = {
             name: text
@@ -97,6 +98,8 @@ class _Values:
     def may_be_respelled(self, name: str) -> bool:
         """Whether the backend may have read another value from the request than the one that the record has."""
         value = self[name]
+        if name == "key":
+            return self._key_respelled
         if name in self._notes:
             integer = _LONG_INTEGER.fullmatch(value)
             # A list, a repeated field or an object is noted as JSON, and a field that is not UTF-8 after a NUL.

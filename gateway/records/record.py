@@ -57,6 +57,8 @@ class Detail(msgspec.Struct, array_like=True, gc=False):
     next_ask_at: int = 0
     last_ask: str = ""
     host: str = ""
+    key_respelled: bool = False
+    """The backend got the key in quotes, or more than once."""
 
 
 class Record(msgspec.Struct, array_like=True, gc=False):

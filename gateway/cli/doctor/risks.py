@@ -67,6 +67,8 @@ def _caller_risks(route: Route) -> Iterator[Finding]:
         yield Finding("warning", "credential", text, f"Remove `credential: []`. {_VERIFY}")
     elif not caller:
         text = "all callers share one key space, and a retry with a refreshed token is refused"
+        if route.reconcile:
+            text += "; the reconciler can give a stranger who reuses a key after `ttl` the earlier effect"
         yield Finding("warning", "caller", text, _VERIFY)
     elif (caller.header or "").lower() == "authorization":
         text = "Authorization names the caller, so a retry with a refreshed opaque token runs again"
