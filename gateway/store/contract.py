@@ -2,7 +2,8 @@
 
 import abc
 import asyncio
-from collections.abc import Awaitable
+from collections.abc import Awaitable, Callable
+from functools import cached_property
 from typing import Literal, NamedTuple
 
 import msgspec
@@ -94,9 +95,9 @@ class Observer:
 class Store(abc.ABC):
     """Every method raises StoreError, and nothing else, when the store does not do as asked."""
 
-    def __init__(self) -> None:
-        self._spare_futures: list[asyncio.Future[Seen]] = []
-        """Made ahead, while the operation before was on its way."""
+    @cached_property
+    def _new_future(self) -> Callable[[], asyncio.Future[Seen]]:
+        return asyncio.get_running_loop().create_future  # finding the loop costs a system call
 
     def read(self, id: bytes) -> Awaitable[Seen]:
         return self.swap(id, ABSENT, ABSENT, b"", False, 0)
@@ -116,9 +117,8 @@ class Store(abc.ABC):
         An indexed record never expires, and is due in `milliseconds`. Any other expires in that time.
         A claim is refused unless the store can be trusted to keep it. Other writes go through even when it is full.
         """
-        future = self._spare_futures.pop() if self._spare_futures else asyncio.Future()
+        future = self._new_future()
         self._submit(Operation(future, id, expected, version, data, indexed, milliseconds, claim))
-        self._spare_futures.append(future.get_loop().create_future())
         return future
 
     @abc.abstractmethod

@@ -55,7 +55,6 @@ def _now() -> int:
 
 class SqliteStore(Store):
     def __init__(self, settings: schema.Store, namespace: str, observer: Observer) -> None:
-        super().__init__()
         assert settings.sqlite_path
         self._path = settings.sqlite_path
         self._timeout = settings.timeout

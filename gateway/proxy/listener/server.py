@@ -92,11 +92,13 @@ class Connection(RequestHandler):
         super().connection_lost(exc)
 
     def data_received(self, data: bytes) -> None:
-        before, waiter, self._waiter = self._request_count, self._waiter, None
+        before, waiter = self._request_count, None
+        if self.capacity.guarded + self.capacity.passed < CROWD:
+            waiter, self._waiter = self._waiter, None  # aiohttp would wake it only in the next turn of the loop
         try:
-            RequestHandler.data_received(self, data)  # it would wake the waiter only in the next turn of the loop
+            super().data_received(data)
         finally:
-            self._waiter = waiter
+            self._waiter = waiter or self._waiter
         if self._head_bytes + len(data) > self.largest_head:
             self.had_large_read = True
         if self._request_count == before:
@@ -107,7 +109,7 @@ class Connection(RequestHandler):
             if type(message) is not RawRequestMessage:
                 self._fail_readers()
             if waiter:
-                resolve(waiter, None, self.capacity.guarded + self.capacity.passed < CROWD)
+                resolve(waiter, None, alone=True)
         self._in_body = not self._payload.is_eof()
 
     def _count_head(self, size: int) -> None:

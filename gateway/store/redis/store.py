@@ -24,7 +24,6 @@ _REDIRECT_PAUSE = 0.03
 
 class RedisStore(Store):
     def __init__(self, settings: schema.Store, namespace: str, observer: Observer) -> None:
-        super().__init__()
         self._settings = settings
         self._observer = observer
         self._layout = Layout(namespace)
