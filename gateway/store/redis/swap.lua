@@ -1,7 +1,7 @@
 -- Reads and swaps a batch of records. A value is: version (8 bytes), time of the write (6 bytes), opaque data.
 -- Arguments and results are packed, as swapping.py has it: each one costs Redis about as much as a command does.
 --
--- KEYS: the marker, then a record and its index for each operation. Claims come first, while a full Redis can refuse them.
+-- KEYS: the marker, then a record and its index for each operation. Claims go first, while a full Redis can refuse.
 -- ARGV: the terms; then for each operation its header and its data.
 -- Terms: claims known, reply budget, quarantine; replicas that will be waited for (-1 if configured), replicas known;
 --        whether to lower the marker to that; whether claims are barred.

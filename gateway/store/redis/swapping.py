@@ -1,7 +1,6 @@
 """Calls of swap.lua, and its replies, as bytes. The script's head describes both.
 
-All but the lengths of the data is of a fixed size, so a call is joined from ready pieces of RESP. That takes a quarter
-of the time that hiredis does.
+Only the data varies in size, so a call is joined from ready pieces of RESP, in half the time that hiredis takes.
 """
 
 import struct

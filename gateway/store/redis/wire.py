@@ -51,9 +51,11 @@ class Wire(asyncio.Protocol):
             self._reader.feed(data)
             while (reply := self._reader.gets()) is not False:
                 replies.append(reply)
-                if len(replies) == self._expected:
-                    self._then, self._replies = None, []
-                    return then(replies)
+            if len(replies) > self._expected:
+                raise exceptions.InvalidResponse("more replies than commands")
+            if len(replies) == self._expected:
+                self._then, self._replies = None, []
+                then(replies)
         except Exception as error:
             self.close()
             self._on_failure(error)
