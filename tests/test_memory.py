@@ -7,7 +7,7 @@ import signal
 
 import pytest
 
-from tests.support import Backend, answer, eventually, family, in_background
+from tests.support import Backend, Gate, answer, eventually, family, in_background
 from tests.support.steps import succeed
 
 MIB = 1 << 20
@@ -85,3 +85,37 @@ def test_a_helper_that_dies_costs_one_retry(gateway, backend, key):
     assert running.result().code == "overloaded"
     assert gateway.post("/pay", key, json=document).status == 201
     assert backend.effects(key) == 1
+
+
+def test_the_bodies_of_refused_claims_are_freed_at_once(start_gateway, start_redis, backend, key):
+    def refuse(number):
+        reply = gateway.post("/", f"{number}-{key}", body=bytes(BODY), headers={"Content-Type": "text/plain"})
+        assert reply.code == "store_unavailable"
+        return family.memory(gateway.pid, "VmRSS")
+
+    redis = start_redis()
+    gateway = start_gateway({"upstream": backend.url, "store": redis.url})
+    succeed(gateway, key)
+    redis.client().config_set("maxmemory", 1)
+    first, *_, last = map(refuse, range(30))
+    assert last - first < 8 * BODY
+
+
+def test_answers_whose_first_write_failed_are_freed_once_they_are_stored(start_gateway, start_redis, backend, key):
+    def store_late(number):
+        gate = Gate(answer(201, bytes(BODY)))
+        backend.on(f"{number}-{key}", gate)
+        running = in_background(gateway.post, "/", f"{number}-{key}")
+        gate.wait_for_call()
+        admin.execute_command("ACL SETUSER default -set")
+        gate.open()
+        assert running.result().status == 201
+        admin.execute_command("ACL SETUSER default +set")
+        eventually(lambda: gateway.post("/", f"{number}-{key}").replayed)
+        return family.memory(gateway.pid, "VmRSS")
+
+    redis = start_redis()
+    admin = redis.client()
+    gateway = start_gateway({"upstream": backend.url, "store": redis.url})
+    first, *_, last = map(store_late, range(20))
+    assert last - first < 8 * BODY

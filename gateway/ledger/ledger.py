@@ -110,6 +110,7 @@ class Ledger:
             try:
                 seen = await swap
             except StoreError as error:
+                del swap  # it holds the error, which holds this frame: a cycle that would keep the body alive
                 metrics.STORE_ERRORS.labels("claim").inc()
                 if error.maybe_written and not already_sent:
                     self._keep_trying(held, Outcome(Event.NOT_SENT, cause="claim_unconfirmed"), new_token())
@@ -208,6 +209,7 @@ class Ledger:
                 found = self.shelf.found(id, seen)
                 offer = self._offer(claim, found, outcome, version)
         except (StoreError, Unreadable) as error:
+            del offer, swap  # they hold the error, which holds this frame: a cycle that would keep the answer alive
             if is_retry:
                 raise
             metrics.OUTCOME_FAILURES.inc()
@@ -236,8 +238,9 @@ class Ledger:
                 await asyncio.sleep(pause)
                 pause = min(pause * 2, _LONGEST_PAUSE)
                 with contextlib.suppress(StoreError, Unreadable):
-                    offer = self._offer(claim, claim.last, outcome, version)
-                    return await self._write_outcome(claim, outcome, version, offer, is_retry=True)
+                    return await self._write_outcome(  # in a variable, a failed offer would make a cycle too
+                        claim, outcome, version, self._offer(claim, claim.last, outcome, version), is_retry=True
+                    )
 
         task = asyncio.create_task(until_written(), name=claim.id.hex())
         self.pending_writes.add(task)
