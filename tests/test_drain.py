@@ -102,3 +102,19 @@ def test_the_drain_file_drains_a_gateway_that_stays_up(start_gateway, backend, k
     assert gateway.admin.get("/readyz").status == 200
     assert gateway.post("/pay", f"new-{key}").status == 201
     assert backend.effects(key) == 2
+
+
+def test_a_drain_that_begins_while_the_outcome_is_written_closes_the_connection(
+    start_gateway, start_redis, backend, key
+):
+    redis = start_redis()
+    admin = redis.client()
+    gateway = start_gateway({"upstream": backend.url, "store": {"url": redis.url, "timeout": "30s"}})
+    gate, running = hold(gateway, backend, key)
+    admin.client_pause(30_000, all=False)
+    gate.open()
+    eventually(lambda: not backend.is_connected(backend.only_call(key)))  # it has been idle since the answer
+    gateway.signal(signal.SIGTERM)
+    eventually(lambda: not is_listening(gateway))
+    admin.client_unpause()
+    assert (running.result().status, running.result().headers["Connection"]) == (201, "close")

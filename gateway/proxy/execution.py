@@ -71,8 +71,8 @@ class Executor:
             await recording
             if identity.alias:
                 await note_delivery(ledger, identity, claim, outcome)
-            if reply:
-                return reply()
+            if reply:  # a drain may have begun since it was made, and then it must say that the connection closes
+                return client.reply(answer, added, exchange.length) if self._capacity.draining else reply()
             client.begin(answer, added, exchange.length)
             await client.drain(self._capacity.patience(client))
             del answer, outcome, recording  # the rest streams, so this request holds no more of the budget
