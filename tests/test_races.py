@@ -11,18 +11,22 @@ from gateway.ledger import ledger as ledger_module
 from gateway.records.states import Verdict
 from tests.support import Gate, answer, eventually, family, in_background
 from tests.support.records import with_ledger
+from tests.support.senders import SECRET, delivery
 
 FORM = {"Content-Type": "application/x-www-form-urlencoded"}
 PARSED_BY_THE_HELPER = {
     "large": {"json": ["x" * 200_000]},
     "form": {"body": "a=" + "x" * 40_000, "headers": FORM},
     "compressed": {"body": gzip.compress(b"[%b0]" % (b"0," * 100_000)), "headers": {"Content-Encoding": "gzip"}},
+    "signed and too deep": delivery("github", "/pay", "id", body="[" * 100_000 + "]" * 100_000),
 }
+SIGNED = {"match": "POST /pay", "webhook": "github", "secret": SECRET, "key": {"header": "Idempotency-Key"}}
 
 
 @pytest.mark.parametrize("kind", PARSED_BY_THE_HELPER)
 def test_a_key_released_during_a_long_parse_is_free(start_gateway, backend, key, kind):
-    gateway = start_gateway({"upstream": backend.url, "defaults": {"wait": "0s"}})
+    route = SIGNED if "signed" in kind else {"match": "POST /pay"}
+    gateway = start_gateway({"upstream": backend.url, "routes": [route | {"wait": "0s"}]})
     backend.on(key, gate := Gate(answer(429, acted=False)))
     first = in_background(lambda: gateway.post("/pay", key, **PARSED_BY_THE_HELPER[kind]))
     gate.wait_for_call()
@@ -31,7 +35,8 @@ def test_a_key_released_during_a_long_parse_is_free(start_gateway, backend, key,
     try:
         retry = in_background(lambda: gateway.post("/pay", key, **PARSED_BY_THE_HELPER[kind]))
         eventually(lambda: gateway.metric("idemgw_in_flight_requests") == 2)
-        assert gateway.post("/pay", key[::-1]).status == 201  # the store has answered the retry's read before this
+        # The store has answered the retry's read before this.
+        assert gateway.post("/pay", key[::-1], **delivery("github", "/pay", "other")).status == 201
         gate.open()
         assert first.result().status == 429
     finally:

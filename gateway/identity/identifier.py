@@ -152,7 +152,9 @@ class Identifier:
             if not self._verifies or problem.code != "request_too_large" or rules is not self.body_rules:
                 raise
             # The real sender signed it, and to refuse it would lose the event.
-            return await self.finish(identity, replace(rules, parse="bytes", json_depth=10**9, number_length=10**9))
+            body = await self.finish(identity, replace(rules, parse="bytes", json_depth=10**9, number_length=10**9))
+            body.took_long = True  # the first reading may have
+            return body
         identity.fingerprint, identity.notes = (
             self._fingerprint.digest(request, identity.path, identity.context, body),
             body.notes,
