@@ -68,6 +68,12 @@ def test_a_body_at_a_default_limit_runs_and_one_past_it_does_not(defaults, backe
     assert defaults.post("/pay", key, **request(bound)).status == 201
 
 
+@pytest.mark.parametrize(("depth", "status"), [(100, 201), (101, 413)])
+def test_depth_counts_in_a_member_that_is_repeated(defaults, key, depth, status):
+    body = '{"a": 1, "a": ' + "[" * (depth - 1) + "]" * (depth - 1) + ', "a": 2}'
+    assert defaults.post("/pay", key, body=body, headers=JSON).status == status
+
+
 def test_depth_far_past_the_limit_is_refused_in_the_helper_too(defaults, key):
     assert "nested" in defaults.post("/pay", key, body="[" * MIB, headers=JSON).json["detail"]
 

@@ -46,6 +46,8 @@ def parse(body: bytes, max_depth: int = 100, max_number: int = 1000) -> tuple[An
     canonical = encode(document)
     # The decoder drops a repeated member in silence, and with it at least one colon.
     if body.count(b":") != canonical.count(b":") if body.find(b"\\u003") < 0 else _colons(body) != _colons(canonical):
+        del document, canonical
+        _check_depth_with_repeats(body, max_depth)
         raise NotCanonical
     return document, canonical
 
@@ -149,6 +151,16 @@ def _check_depth(document: Any, max_depth: int) -> None:
             return
     if any(isinstance(value, dict | list) for value in level):
         raise _too_deep(max_depth)
+
+
+def _check_depth_with_repeats(body: bytes, max_depth: int) -> None:
+    """A member that the decoder has dropped still reaches the backend."""
+    if body.count(b"{") + body.count(b"[") > max_depth:
+        try:
+            shape = json.loads(body, object_pairs_hook=lambda members: [value for _, value in members], parse_int=len)
+        except RecursionError:
+            raise _too_deep(max_depth) from None
+        _check_depth(shape, max_depth)
 
 
 def _colons(text: bytes) -> int:
