@@ -2,8 +2,10 @@
 
 import pytest
 
+from gateway.store.contract import Position
 from tests.support import Gate, answer, eventually, in_background
 from tests.support.steps import hold, record_key, succeed
+from tests.support.stores import opened, put
 from tests.support.topologies import TOPOLOGIES, Standalone
 
 
@@ -156,3 +158,11 @@ def test_a_restart_of_redis_starts_a_quarantine_if_claims_are_gone(start_gateway
         assert backend.effects(key) == 2
         succeed(gateway, f"new-{key}")
         assert losses(gateway) == (kept != "everything")
+
+
+async def test_an_index_member_that_is_no_id_is_passed_over(start_redis, tmp_path):
+    server, id = start_redis(), bytes(16)
+    server.client().zadd("idemgw:default:{00}:open", {"00ab": 1, "00" * 17: 1, "z" * 32: 1})
+    async with opened(tmp_path, server.url) as store:
+        await put(store, id, indexed=True)
+        assert [position.id for position in await store.list_open(Position(0, b""), None, 10)] == [id]

@@ -196,13 +196,13 @@ class Ledger:
         try:
             while offer:
                 record, size, swap = offer
-                if outcome.answer and not (is_retry or conflicts):
-                    metrics.STORED_SAMPLES.observe(size)
                 if (seen := await swap).swapped:
                     stamp(record, seen.now)
                     claim.last = Found(record, version, seen.now)
                     if self.waiting.watches:
                         self.waiting.nudge(id, found.version)
+                    if outcome.answer:
+                        metrics.STORED_SAMPLES.observe(size)
                     break
                 if (conflicts := conflicts + 1) == _MOST_CONFLICTS:
                     raise StoreError("the record keeps changing")

@@ -40,7 +40,8 @@ class Capacity:
     def limit(self, limits: Limits) -> None:
         self.limits = limits
         # Each request reads these, and a field of a model is slow to read.
-        self.most_in_flight, self._surely_room = limits.in_flight, limits.buffered // 2
+        self.most_in_flight, self.largest_head = limits.in_flight, limits.headers
+        self._surely_room = limits.buffered // 2
 
     def has_room(self, holder: Holder, size: int) -> bool:
         """Large bodies leave the last eighth to small ones."""

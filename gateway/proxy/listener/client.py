@@ -74,7 +74,7 @@ class Client(msgspec.Struct, eq=False):
             host = (message.url.host_port_subcomponent or "").encode()
             target = message.url.raw_path_qs
             headers = ((b"Host", host), *(header for header in headers if header[0].lower() != b"host"))
-        if connection.had_large_read and _head_size(message) > connection.largest_head:
+        if connection.had_large_read and _head_size(message) > connection.capacity.largest_head:
             raise connection.headers_too_large()
         if message.chunked and message.headers["Transfer-Encoding"].lower() != "chunked":
             raise Problem("request_invalid", "The only transfer coding accepted is chunked.")

@@ -50,7 +50,6 @@ class Connection(RequestHandler):
         "_was_paused",
         "capacity",
         "had_large_read",
-        "largest_head",
         "peer",
         "scheme",
     )
@@ -72,7 +71,6 @@ class Connection(RequestHandler):
         self._deferred = b""
         self._head_bytes = 0
         self._payload: StreamReader = EMPTY_PAYLOAD
-        self.largest_head = limits.headers
         self.had_large_read = self._was_paused = self._in_body = False
         self.capacity = listener.capacity
 
@@ -99,7 +97,7 @@ class Connection(RequestHandler):
             super().data_received(data)
         finally:
             self._waiter = waiter or self._waiter
-        if self._head_bytes + len(data) > self.largest_head:
+        if self._head_bytes + len(data) > self.capacity.largest_head:
             self.had_large_read = True
         if self._request_count == before:
             self._count_head(len(data))
@@ -116,7 +114,7 @@ class Connection(RequestHandler):
         """aiohttp limits each header line, but not their sum."""
         if not (self._in_body or self._upgraded):
             self._head_bytes += size
-            if self._head_bytes > self.largest_head and not self._close:
+            if self._head_bytes > self.capacity.largest_head and not self._close:
                 if self._current_request or self._messages:
                     self.close()  # pipelined: the running request is answered, and nothing more is read
                 else:
@@ -201,7 +199,7 @@ class Connection(RequestHandler):
             super().log_exception(*arguments, **options)
 
     def headers_too_large(self) -> Problem:
-        reason = f"The headers are over {self.largest_head} bytes or {_MOST_HEADERS} lines."
+        reason = f"The headers are over {self.capacity.largest_head} bytes or {_MOST_HEADERS} lines."
         return Problem("request_too_large", reason, status=431)
 
     def _refuse(self, client: Client, problem: Problem) -> None:
