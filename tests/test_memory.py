@@ -1,5 +1,6 @@
 """Far more large bodies than fit, under a limit that the kernel enforces."""
 
+import contextlib
 import gzip
 import os
 import resource
@@ -105,13 +106,13 @@ def test_answers_whose_first_write_failed_are_freed_once_they_are_stored(start_g
     def store_late(number):
         gate = Gate(answer(201, bytes(BODY)))
         backend.on(f"{number}-{key}", gate)
-        running = in_background(gateway.post, "/", f"{number}-{key}")
+        running = in_background(succeed, gateway, f"{number}-{key}")  # a check may have seen SET taken away
         gate.wait_for_call()
         admin.execute_command("ACL SETUSER default -set")
         gate.open()
         assert running.result().status == 201
         admin.execute_command("ACL SETUSER default +set")
-        eventually(lambda: gateway.post("/", f"{number}-{key}").replayed)
+        eventually(lambda: gateway.post("/pay", f"{number}-{key}").replayed)
         return family.memory(gateway.pid, "VmRSS")
 
     redis = start_redis()
@@ -119,3 +120,16 @@ def test_answers_whose_first_write_failed_are_freed_once_they_are_stored(start_g
     gateway = start_gateway({"upstream": backend.url, "store": redis.url})
     first, *_, last = map(store_late, range(20))
     assert last - first < 8 * BODY
+
+
+def test_an_idle_connection_keeps_no_body(start_gateway, backend):
+    gateway = start_gateway({"upstream": backend.url, "routes": ["POST /pay"]})
+    request = gateway.encode("POST", "/pay", body=bytes(30_000))  # refused for want of a key, so never read
+    gateway.send_raw(request)
+    before = family.memory(gateway.pid, "VmRSS")
+    with contextlib.ExitStack() as stack:
+        for _ in range(500):
+            wire = stack.enter_context(gateway.connect())
+            wire.send(request)
+            assert wire.reply().code == "key_missing"
+        assert family.memory(gateway.pid, "VmRSS") - before < 500 * 24_000

@@ -10,10 +10,11 @@ from typing import TYPE_CHECKING
 
 import msgspec
 from aiohttp import web
-from aiohttp.http import HttpProcessingError, HttpVersion11, RawRequestMessage
+from aiohttp.http import HttpProcessingError, HttpVersion, HttpVersion11, RawRequestMessage
 from aiohttp.streams import StreamReader
+from yarl import URL
 
-from gateway.messages import REASONS, Answer, Request, make_request
+from gateway.messages import REASONS, Answer, Header, Request, make_request
 from gateway.problems import Problem
 from gateway.proxy.capacity import Capacity, no_room
 
@@ -40,10 +41,24 @@ def date_line() -> bytes:
     return _date_line(int(time.time()))
 
 
+class Head(msgspec.Struct, gc=False):
+    """What is needed of aiohttp's message. The rest is cheapest to free at once, while it is in the CPU's cache."""
+
+    method: str
+    path: str
+    raw_headers: tuple[Header, ...]
+    version: HttpVersion
+    should_close: bool
+    chunked: bool
+    upgrade: bool
+    body: bytes | None
+    """If all of it came with the head."""
+
+
 class Client(msgspec.Struct, eq=False):
     """One request and the way back. To aiohttp, which makes it, it is both the request and the response."""
 
-    _message: RawRequestMessage
+    _message: Head | RawRequestMessage
     _payload: StreamReader
     _connection: "Connection"
     _writer: object
@@ -68,15 +83,15 @@ class Client(msgspec.Struct, eq=False):
         message, connection = self._message, self._connection
         target, headers = message.path, message.raw_headers
         if target[0] != "/" and target != "*":
-            if message.method == "CONNECT" or not message.url.absolute:
+            if message.method == "CONNECT" or not (url := URL(target, encoded=True)).absolute:
                 raise Problem("request_invalid", "The gateway is not a forward proxy.")
             # RFC 9112 section 3.2.2: the host in an absolute target replaces the Host header.
-            host = (message.url.host_port_subcomponent or "").encode()
-            target = message.url.raw_path_qs
+            host = (url.host_port_subcomponent or "").encode()
+            target = url.raw_path_qs
             headers = ((b"Host", host), *(header for header in headers if header[0].lower() != b"host"))
         if connection.had_large_read and _head_size(message) > connection.capacity.largest_head:
             raise connection.headers_too_large()
-        if message.chunked and message.headers["Transfer-Encoding"].lower() != "chunked":
+        if message.chunked and self._header(b"transfer-encoding") != b"chunked":
             raise Problem("request_invalid", "The only transfer coding accepted is chunked.")
         request = make_request(message.method, target, headers, connection.peer, connection.scheme)
         if len(request.path) > _LONGEST_PATH:
@@ -90,7 +105,7 @@ class Client(msgspec.Struct, eq=False):
     @property
     def wants_websocket(self) -> bool:
         message = self._message
-        return message.upgrade and message.method == "GET" and message.headers.get("Upgrade", "").lower() == "websocket"
+        return message.upgrade and message.method == "GET" and self._header(b"upgrade") == b"websocket"
 
     @property
     def is_gone(self) -> bool:
@@ -99,7 +114,8 @@ class Client(msgspec.Struct, eq=False):
     def whole_body(self) -> bytes | None:
         """The body, if all of it is here."""
         if self._body is None and self._chunks is None:
-            self._body = self._connection.take_body(self._payload)
+            body = self._message.body if type(self._message) is Head else None
+            self._body = self._connection.take_body(self._payload) if body is None else body
         return self._body
 
     async def read_body(self, limit: int) -> bytes:
@@ -121,8 +137,12 @@ class Client(msgspec.Struct, eq=False):
         while chunk := await self._next_chunk(time.monotonic() + idle_seconds):
             yield chunk
 
+    def _header(self, name: bytes) -> bytes:
+        """Its first value, in lower case."""
+        return next((value.lower() for found, value in self._message.raw_headers if found.lower() == name), b"")
+
     async def _collect(self, limit: int, capacity: Capacity) -> bytes:
-        declared = int(self._message.headers.get("Content-Length", 0))
+        declared = int(self._header(b"content-length") or 0)
         if declared > limit:
             raise _too_large(limit)
         if not capacity.has_room(self, declared):
@@ -141,7 +161,7 @@ class Client(msgspec.Struct, eq=False):
     async def _next_chunk(self, deadline: float) -> bytes:
         if not self._invited:
             self._invited, message = True, self._message
-            expects = message.headers.get("Expect", "").lower() == "100-continue"
+            expects = self._header(b"expect") == b"100-continue"
             if expects and message.version >= HttpVersion11 and not self.status:
                 self._connection.write(b"HTTP/1.1 100 Continue\r\n\r\n")
         try:
@@ -257,8 +277,10 @@ class Client(msgspec.Struct, eq=False):
             self.on_gone()
 
     def _finish(self) -> None:
-        """aiohttp keeps this object while it discards the rest of a refused body."""
+        """aiohttp keeps this object, and its message, until the connection's next request."""
         self.on_gone = self.decorate = self._body = self._chunks = None
+        if type(self._message) is Head:
+            self._message.body = None
 
     async def prepare(self, request: object) -> None:
         """Everything has been written by now."""
@@ -267,7 +289,7 @@ class Client(msgspec.Struct, eq=False):
         """Everything has been written by now."""
 
 
-def _head_size(message: RawRequestMessage) -> int:
+def _head_size(message: Head | RawRequestMessage) -> int:
     return len(message.path) + sum(len(name) + len(value) + 4 for name, value in message.raw_headers)
 
 

@@ -16,7 +16,7 @@ from aiohttp.web_protocol import RequestHandler
 
 from gateway.problems import Problem
 from gateway.proxy.capacity import CROWD, Capacity
-from gateway.proxy.listener.client import BODY_FAULTS, READ_AHEAD, STATUS_LINES, Client
+from gateway.proxy.listener.client import BODY_FAULTS, READ_AHEAD, STATUS_LINES, Client, Head
 from gateway.scheduling import Burst, resolve
 from gateway.telemetry import log
 
@@ -104,11 +104,22 @@ class Connection(RequestHandler):
         else:
             self._head_bytes = 0
             message, self._payload = self._messages[-1]
-            if type(message) is not RawRequestMessage:
+            if type(message) is RawRequestMessage:
+                self._slim_down(message)
+            else:
                 self._fail_readers()
             if waiter:
                 resolve(waiter, None, alone=True)
         self._in_body = not self._payload.is_eof()
+
+    def _slim_down(self, message: RawRequestMessage) -> None:
+        """The last of the queue, which is the only one unless the client pipelines."""
+        body = self.take_body(self._payload) if not self._was_paused else None
+        if body is not None:
+            self._payload = EMPTY_PAYLOAD
+        flags = message.should_close, message.chunked, message.upgrade
+        head = Head(message.method, message.path, message.raw_headers, message.version, *flags, body)
+        self._messages[-1] = head, self._payload  # type: ignore[assignment]
 
     def _count_head(self, size: int) -> None:
         """aiohttp limits each header line, but not their sum."""
