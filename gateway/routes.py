@@ -1,7 +1,7 @@
 """Route patterns, and matching that no spelling of a path slips past."""
 
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from functools import lru_cache
 from itertools import zip_longest
@@ -132,18 +132,19 @@ def _resolve_dots(segments: Iterable[str]) -> list[str]:
     return kept
 
 
-def _readings(path: str) -> list[list[str]]:
+def _readings(path: str) -> Iterator[list[str]]:
     """The ways in which backends split a path, the standard one first."""
     segments = list(filter(None, path.split("/")))
     if not _is_ambiguous(path):
-        return [segments]
+        yield segments
+        return
     segments = [_decode(segment) for segment in segments]
-    readings = [_resolve_dots(segments), segments]  # some routers take `..` for a parameter's value
+    yield _resolve_dots(segments)
+    yield segments  # routers that take `..` for a parameter's value
     # WSGI decodes before it splits, and IIS reads `\` as `/`.
     for parts in ([_decode(part) for part in path.split("/")], _decode(path).replace("\\", "/").split("/")):
-        readings.append(_resolve_dots(part for part in parts if _fold(part)))
-        readings.append([part for part in _resolve_dots(parts) if _fold(part)])  # `..` removes an empty segment too
-    return readings
+        yield _resolve_dots(part for part in parts if _fold(part))
+        yield [part for part in _resolve_dots(parts) if _fold(part)]  # `..` removes an empty segment too
 
 
 class _Node(msgspec.Struct):
@@ -188,11 +189,12 @@ class Router(Generic[T]):
         return match(method, host_header, path)
 
     def _match(self, method: str, host_header: bytes, path: str) -> Match[T] | None:
-        host, unguarded, readings = host_header and host_name(host_header), None, _readings(path)
-        for segments in readings:
+        host, unguarded, standard = host_header and host_name(host_header), None, None
+        for segments in _readings(path):
+            standard = segments if standard is None else standard
             for order, pattern in sorted(_ends(self._trees[method], segments)):
                 if not pattern.host or pattern.host == host:
-                    normal = _join(readings[0])
+                    normal = _join(standard)
                     shown = re.sub(";[^/]*", "", normal) if ";" in normal else normal
                     match = Match(self._routes[order], pattern, segments, normal, shown[:256])
                     if self._is_guarded(match.route):
