@@ -132,7 +132,7 @@ class Link(Batcher):
         self._is_new = is_new
         wire.call(b"".join(pieces), len(groups), self._started + self._timeout, self._received)
         if wire.is_open:  # or it has failed already
-            self._call, self._script = _Call(groups, barred, quorum.acks), swapping.BY_HASH
+            self._call = _Call(groups, barred, quorum.acks)
         return None
 
     def _recover(self) -> None:
@@ -172,7 +172,7 @@ class Link(Batcher):
         return self._done()
 
     def _received(self, replies: list[Any]) -> None:
-        call = self._call
+        call, script, self._script = self._call, self._script, swapping.BY_HASH
         for group in call.groups:
             operations, reply = call.groups[group], replies.pop(0)
             if type(reply) is bytes:
@@ -180,7 +180,7 @@ class Link(Batcher):
             elif type(reply) is list:
                 values = iter(reply)
                 self._deliver(call, group, operations, next(values), values)
-            elif isinstance(reply, exceptions.NoScriptError):
+            elif isinstance(reply, exceptions.NoScriptError) and script is swapping.BY_HASH:
                 self._script = swapping.BY_SOURCE
                 call.again += operations
             elif isinstance(reply, _REDIRECTS):
