@@ -15,9 +15,9 @@ from gateway.problems import Problem
 
 Location = tuple[str | int, ...]
 
-_PLAIN_DIGITS = 31  # longer integers are written with an exponent, so that 1e999 stays short
+PLAIN_DIGITS = 31  # longer integers are written with an exponent, so that 1e999 stays short
 _DIGITS_AS_ZERO = bytes(48 if 48 <= byte <= 57 else 32 for byte in range(256))
-_LONG_RUN = b"0" * (_PLAIN_DIGITS + 1)
+_LONG_RUN = b"0" * (PLAIN_DIGITS + 1)
 _ESCAPED_COLON = re.compile(rb"\\u003[aA]")
 
 encode = msgspec.json.Encoder(order="sorted").encode
@@ -131,7 +131,7 @@ def _number(max_number: int, text: str) -> int | msgspec.Raw:
     if not (digits := digits.lstrip("-0")):
         return 0
     sign = "-" if text[0] == "-" else ""
-    if 0 <= exponent <= _PLAIN_DIGITS - len(digits):
+    if 0 <= exponent <= PLAIN_DIGITS - len(digits):
         return int(sign + digits + "0" * exponent)
     return msgspec.Raw(f"{sign}{digits}e{exponent}".encode())
 
@@ -141,7 +141,7 @@ def _shorten_integers(value: Any, max_number: int) -> Any:
         return {name: _shorten_integers(member, max_number) for name, member in value.items()}
     if isinstance(value, list):
         return [_shorten_integers(item, max_number) for item in value]
-    return _number(max_number, str(value)) if type(value) is int and abs(value) >= 10**_PLAIN_DIGITS else value
+    return _number(max_number, str(value)) if type(value) is int and abs(value) >= 10**PLAIN_DIGITS else value
 
 
 def _check_depth(document: Any, max_depth: int) -> None:

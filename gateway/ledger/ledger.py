@@ -77,7 +77,7 @@ class Ledger:
     def _bid(self, id: bytes, found: Found, wanted: Record) -> _Bid:
         # Taken before the store stamps the claim, so the holder's deadline always comes before the lease's end.
         deadline, version = time.monotonic() + wanted.timeout / 1000, new_token()
-        swap = self.shelf.swap(id, found, version, wanted, b"", True)
+        swap = self.shelf.swap(id, found, version, wanted, claim=True)
         return Claim(id, wanted, Found(wanted, version, found.now), deadline), swap
 
     async def _contend(

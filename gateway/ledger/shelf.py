@@ -45,7 +45,7 @@ class Shelf:
         )
 
     def swap(
-        self, id: bytes, before: Found, version: bytes, record: Record, data: bytes = b"", claim: bool = False
+        self, id: bytes, before: Found, version: bytes, record: Record, data: bytes = b"", *, claim: bool = False
     ) -> Awaitable[Seen]:
         """`data` is the record's encoding, if the caller already has it."""
         indexed, milliseconds = states.retention(record, before.now)

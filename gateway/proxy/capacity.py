@@ -50,7 +50,7 @@ class Capacity:
             most -= most // 8
         return self.buffered + size <= most or self.buffered == holder.held
 
-    def hold(self, holder: Holder, size: int, overdraw: bool = False) -> bool:
+    def hold(self, holder: Holder, size: int, *, overdraw: bool = False) -> bool:
         """An answer comes after the effect and cannot be refused, so one holder at a time may `overdraw`."""
         if self.buffered + size > self._surely_room and not self.has_room(holder, size):
             if not overdraw or self._overdrawn not in (None, holder):

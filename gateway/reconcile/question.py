@@ -6,13 +6,13 @@ from urllib.parse import quote, unquote
 
 from gateway.config import Route
 from gateway.config.route import PLACEHOLDER, Reconcile
+from gateway.identity.exact_json import PLAIN_DIGITS
 from gateway.messages import Header
 from gateway.records import Detail, Record
 
 _LONGEST_CALLER = 255  # a record keeps no more of it
 _SEPARATOR = re.compile(r"[/\\]")
 _LONG_INTEGER = re.compile(r"-?([1-9][0-9]*)e([0-9]{1,3})")
-_PLAIN_DIGITS = 31  # a longer integer is noted with an exponent
 
 
 class Unaskable(Exception):
@@ -103,7 +103,7 @@ class _Values:
         if name in self._notes:
             integer = _LONG_INTEGER.fullmatch(value)
             # A list, a repeated field or an object is noted as JSON, and a field that is not UTF-8 after a NUL.
-            return value[0] in "[{\0" or bool(integer and len(integer[1]) + int(integer[2]) > _PLAIN_DIGITS)
+            return value[0] in "[{\0" or bool(integer and len(integer[1]) + int(integer[2]) > PLAIN_DIGITS)
         if name in self._parameters:
             # Some servers drop `;parameters`, and a value of several segments no longer says which slash was escaped.
             return ";" in value or (self._spans_segments(name) and "%2F" in self._path)

@@ -43,10 +43,6 @@ class Operation(msgspec.Struct, gc=False):
     resent: bool = False
     gives_up_at: float = 0
 
-    def finish(self, seen: Seen) -> None:
-        if not self.future.done():
-            self.future.set_result(seen)
-
     def fail(self, message: str, *, maybe_written: bool = False) -> None:
         if not self.future.done():
             self.future.set_exception(StoreError(message, maybe_written=maybe_written or self.resent))

@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 import apsw
 
 from gateway.config import schema
+from gateway.scheduling import resolve
 from gateway.store.batching import BATCH_BYTES, Batcher, fail
 from gateway.store.contract import (
     ABSENT,
@@ -255,7 +256,7 @@ class _Writer(Batcher):
                 if isinstance(result, str):
                     operation.fail(result)
                 else:
-                    operation.finish(result)
+                    resolve(operation.future, result, alone=False)
             for operation in batch[len(results) :]:
                 self.submit(operation)
         self._done()

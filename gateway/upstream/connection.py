@@ -10,7 +10,7 @@ from collections.abc import Callable
 import httptools
 
 from gateway.messages import FRAMING
-from gateway.scheduling import Alarm, resolve
+from gateway.scheduling import Alarm
 from gateway.upstream.exchange import Exchange, NotSent
 
 IDLE_SECONDS = 1.0
@@ -213,9 +213,8 @@ class Connection(asyncio.Protocol):
 
     def _finish(self, exchange: Exchange) -> None:
         self._exchange = exchange.carrier = None
-        if exchange.waiter:
-            resolve(exchange.waiter, None, not exchange.crowded)
-        if self._reusable and not (exchange.uploading or self._closed or self._transport.get_write_buffer_size()):
+        exchange.wake(not exchange.crowded)
+        if self._reusable and not (exchange.uploading or self._closed or self.unsent_bytes()):
             if self._spare_socket is not None:
                 self._close_spare_socket()
             if self._paused:

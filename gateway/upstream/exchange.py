@@ -8,6 +8,7 @@ from typing import Protocol
 import msgspec
 
 from gateway.messages import REASONS, Answer, tokens
+from gateway.scheduling import resolve
 
 _CONTROLS = bytes([*range(9), *range(10, 32), 127])
 _CONTROLS_AS_SPACES = bytes.maketrans(_CONTROLS, b" " * len(_CONTROLS))
@@ -116,10 +117,10 @@ class Exchange(msgspec.Struct, eq=False, gc=False):
             self.failure = "abandoned"
             self.wake()
 
-    def wake(self) -> None:
+    def wake(self, alone: bool = False) -> None:
         waiter, self.waiter = self.waiter, None
-        if waiter and not waiter.done():
-            waiter.set_result(None)
+        if waiter:
+            resolve(waiter, None, alone)
 
     def end_head(self, status: int) -> None:
         lines, framing = self.lines, self.framing
