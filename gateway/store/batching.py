@@ -4,7 +4,6 @@ Large values have a lane of their own, so small ones never queue behind them. No
 reading it, so an operation first has room for a small one, and is sent again if it finds more.
 """
 
-import abc
 import asyncio
 import time
 from bisect import bisect_right
@@ -64,6 +63,9 @@ def fail(operations: list[Operation], message: str, *, maybe_written: bool = Fal
 
 
 class BatchingStore(Store):
+    _batcher: "Batcher | None" = None
+    """Set while the store is open. A store that has several batchers overrides `_submit` instead."""
+
     @cached_property
     def _new_future(self) -> Callable[[], asyncio.Future[Seen]]:
         return asyncio.get_running_loop().create_future  # finding the loop costs a system call
@@ -78,9 +80,11 @@ class BatchingStore(Store):
         self._submit(Operation(future, write, SMALL, FIRST_ROOM, len(write.data)))
         return future
 
-    @abc.abstractmethod
     def _submit(self, operation: Operation) -> None:
-        """Hands it to a `Batcher`."""
+        if self._batcher:
+            self._batcher.submit(operation)
+        else:
+            operation.fail(_CLOSED)
 
 
 Send = Callable[[list[Operation]], Awaitable[list[Operation]]]

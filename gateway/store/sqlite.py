@@ -84,7 +84,6 @@ class SqliteStore(BatchingStore):
         self._serving = self._alarmed = False
         self._inode = 0
         self._db: apsw.Connection
-        self._batcher: Batcher | None = None
 
     async def open(self, *, serving: bool, may_create: bool = True) -> None:
         self._serving = serving
@@ -114,12 +113,6 @@ class SqliteStore(BatchingStore):
             raise StoreError(
                 f"SQLite store {self._path}: {reason}", maybe_written=not isinstance(error, apsw.BusyError)
             ) from None
-
-    def _submit(self, operation: Operation) -> None:
-        if self._batcher:
-            self._batcher.submit(operation)
-        else:
-            operation.fail("the store is closed")
 
     async def list_open(self, after: Position, until: int | None, limit: int) -> list[Position]:
         rows = await self._query(

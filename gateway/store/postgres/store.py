@@ -5,7 +5,7 @@ from importlib.resources import files
 from typing import Any
 
 from gateway.config.store import StoreSettings
-from gateway.store.batching import Batcher, BatchingStore, Operation
+from gateway.store.batching import Batcher, BatchingStore
 from gateway.store.contract import Census, Finding, Health, Observer, Position, StoreError, Unusable
 from gateway.store.postgres.connection import Connection, NoAnswer, RolledBack
 from gateway.store.postgres.inspection import Facts, findings, inspect
@@ -70,7 +70,6 @@ class PostgresStore(BatchingStore):
         self._queries = Connection(settings)
         self._small = Lane(settings, namespace, self._losses, for_large=False)
         self._large = Lane(settings, namespace, self._losses, for_large=True)
-        self._batcher: Batcher | None = None
         self._serving = self._is_gone = False
 
     async def open(self, *, serving: bool, may_create: bool = True) -> None:
@@ -116,12 +115,6 @@ class PostgresStore(BatchingStore):
     @property
     def _connections(self) -> list[Connection]:
         return [self._queries, self._small.connection, self._large.connection]
-
-    def _submit(self, operation: Operation) -> None:
-        if self._batcher:
-            self._batcher.submit(operation)
-        else:
-            operation.fail("the store is closed")
 
     async def list_open(self, after: Position, until: int | None, limit: int) -> list[Position]:
         rows = await self._query(
