@@ -2,24 +2,34 @@
 
 import json
 import re
+import textwrap
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import yaml
+from pydantic.fields import FieldInfo
 from pydantic.json_schema import GenerateJsonSchema, models_json_schema
 
-from gateway.config.loading import variables
 from gateway.config.route import Inherited, Route
 from gateway.config.schema import Settings
 from gateway.config.values import Section, section_in
-from gateway.identity.names import GROUPS, Group
+from gateway.identity.names import Kind, classify
 from gateway.problems import KINDS
 from gateway.records.states import TRANSITIONS
+from gateway.telemetry.metrics import REGISTRY
 
 ROOT = Path(__file__).parent.parent
 _GENERATED = re.compile(r"(<!-- generated: (\w+) -->\n).*?(<!-- end -->)", re.DOTALL)
 _VARIABLE = {"type": "string", "pattern": r"\$\{"}
+_SAMPLE_HEADERS = "Authorization X-Api-Key X-Tenant-Id Stripe-Account User-Agent X-Request-Id X-CSRF-Token X-Badge"
+_SAMPLE_COOKIES = "sessionid org_id _ga theme"
+_MUST_MATCH = {
+    Kind.SECRET: "Unless the caller is verified",
+    Kind.ACCOUNT: "Always",
+    Kind.INCIDENTAL: "Never",
+    Kind.UNKNOWN: "Yes, but see below",
+}
 
 
 class _Schema(GenerateJsonSchema):
@@ -71,16 +81,23 @@ def _kind(field: dict[str, Any]) -> str:
     return str(field.get("title") or {"object": "mapping"}.get(field["type"], field["type"]))
 
 
+def _value(field: FieldInfo, described: dict[str, Any]) -> str:
+    """The default, in bold, shows the kind of value too. So the kind is named only where there is no default."""
+    kind = _kind(described)
+    if field.is_required():
+        return f"{kind} (required)"
+    if field.default in (None, [], {}):
+        return kind
+    default = yaml.safe_dump([field.default], default_flow_style=True, width=999).strip()[1:-1].strip("'")
+    shown = f"`{default}`"
+    return kind.replace(shown, f"**{shown}**") if shown in kind else f"**{shown}**"
+
+
 def _rows(model: type[Section], found: dict[str, Any], names: list[str], prefix: str = "") -> Iterator[list[str]]:
     for name in names:
         field = model.model_fields[name]
         described = found[model.__name__]["properties"][field.alias or name]
-        default = "required" if field.is_required() else ""
-        if not default and field.default not in (None, [], {}):
-            default = "`{}`".format(
-                yaml.safe_dump([field.default], default_flow_style=True, width=999).strip()[1:-1].strip("'")
-            )
-        yield [f"`{prefix}{field.alias or name}`", _kind(described), default, field.description or ""]
+        yield [f"`{prefix}{field.alias or name}`", _value(field, described), field.description or ""]
         if inner := section_in(field.annotation):
             own = [
                 inner_name
@@ -106,13 +123,24 @@ def _state_diagram() -> str:
 
 
 def _names() -> str:
-    def patterns(group: Group) -> str:
-        places = {"Headers": group.headers, "Cookies": group.cookies, "Claims": group.claims}
-        listed = {place: ", ".join(f"`{name}`" for name in names.split()) for place, names in places.items()}
-        return " ".join(f"{place}: {names}." for place, names in listed.items() if names)
+    def examples(kind: Kind) -> str:
+        headers = [f"`{name}`" for name in _SAMPLE_HEADERS.split() if classify("header", name) is kind]
+        cookies = [f"cookie `{name}`" for name in _SAMPLE_COOKIES.split() if classify("cookie", name) is kind]
+        return ", ".join([*headers, *cookies])
 
-    rows = ([group.kind.title(), f"**{group.title}.** {group.source}.", patterns(group)] for group in GROUPS)
-    return _table(["Class", "Group and source", "Names"], rows)
+    rows = ([kind.title(), examples(kind), _MUST_MATCH[kind]] for kind in Kind)
+    return _table(["Class", "Examples", "A retry must match"], rows)
+
+
+def _other_metrics() -> str:
+    """The metrics that have no row in the page's table, with their labels."""
+    page = (ROOT / "docs/metrics.md").read_text("utf-8")
+    names = sorted(
+        f"`{name}{{{','.join(metric.label_names)}}}`".replace("{}", "")
+        for name, metric in REGISTRY.metrics.items()
+        if f"| `{name}` |" not in page
+    )
+    return textwrap.fill(", ".join(names), 120) + "\n"
 
 
 def _recipes() -> dict[str, str]:
@@ -128,7 +156,7 @@ def pages() -> dict[Path, str]:
     found, shared = definitions(), list(Inherited.model_fields)
 
     def settings(model: type[Section], names: list[str]) -> str:
-        return _table(["Setting", "Value", "Default", "Meaning"], _rows(model, found, names))
+        return _table(["Setting", "Value", "Meaning"], _rows(model, found, names))
 
     errors = (
         [str(kind.status), f"`{code}`", "yes" if kind.retry_after else "no", kind.advice]
@@ -138,8 +166,8 @@ def pages() -> dict[Path, str]:
         "top": settings(Settings, [name for name in Settings.model_fields if name not in shared]),
         "shared": settings(Settings, shared),
         "route": settings(Route, [name for name in Route.model_fields if name not in shared]),
-        "variables": ", ".join(f"`{name}`" for name in sorted(variables())) + "\n",
         "names": _names(),
+        "metrics": _other_metrics(),
         **_recipes(),
         "states": _state_diagram(),
         "errors": _table(["Status", "`code`", "Retry helps", "What the client is told"], errors),

@@ -178,6 +178,7 @@ def test_text_in_a_file_has_no_colour_and_request_lines_can_be_left_out(start_ga
 def test_the_page_lists_every_metric_with_its_labels_and_no_other():
     defined = {name: list(metric.label_names) for name, metric in metrics.REGISTRY.metrics.items()}
     rows = re.findall(r"^\| `(idemgw_\w+)` \|([^|]*)\|", PAGE.read_text(), re.MULTILINE)
+    rows += re.findall(r"`(idemgw_\w+)(\{.*?\})?`(?! \|)", PAGE.read_text())
     assert {name: re.findall(r"\w+", labels) for name, labels in rows} == defined
 
 
