@@ -1,5 +1,5 @@
 # A guarded sample service with its dashboard:  docker compose -f deploy/compose/compose.yaml up --build
-# Every port is published on 127.0.0.1 only. The backend and Redis have none.
+# Every port is published on 127.0.0.1 only. The backend and Redis publish none.
 name: idemgw
 
 x-locked-down: &locked-down
@@ -16,9 +16,9 @@ x-gateway: &gateway
     IDEMGW_CONFIG: /etc/idemgw/idemgw.yaml
     IDEMGW_ADMIN_TOKEN: ${IDEMGW_ADMIN_TOKEN:-} # set it to switch on the console
   volumes:
-    - ./gateway:/etc/idemgw:ro # the folder, so that a saved file is seen and reloaded
+    - ./gateway:/etc/idemgw:ro # mount the folder, not the file, so that the gateway sees edits
     - uploads:/tmp # large request bodies wait here, on disk
-  stop_grace_period: 45s # longer than the drain: the longest `timeout` plus 10s
+  stop_grace_period: 45s # keep it above the time to drain, which is the longest `timeout` plus 10s
   depends_on:
     redis: {condition: service_healthy}
     backend: {condition: service_started}
@@ -72,7 +72,7 @@ services:
     image: grafana/grafana:12.1.0
     ports: ["127.0.0.1:3000:3000"]
     environment:
-      GF_AUTH_ANONYMOUS_ENABLED: "true" # as a viewer
+      GF_AUTH_ANONYMOUS_ENABLED: "true" # anyone may view, nobody may edit
       GF_AUTH_DISABLE_LOGIN_FORM: "true"
       GF_SECURITY_DISABLE_INITIAL_ADMIN_CREATION: "true"
       GF_DASHBOARDS_DEFAULT_HOME_DASHBOARD_PATH: /etc/grafana/dashboards/idemgw.json

@@ -1,5 +1,5 @@
 # The sample of compose.yaml, on PostgreSQL:  docker compose -f deploy/compose/postgres.yaml up --build
-# Every port is published on 127.0.0.1 only. The backend and PostgreSQL have none.
+# Every port is published on 127.0.0.1 only. The backend and PostgreSQL publish none.
 name: idemgw-postgres
 
 x-gateway: &gateway
@@ -10,7 +10,7 @@ x-gateway: &gateway
     IDEMGW_STORE: postgresql://idemgw@postgres:5432/idemgw # wins over `store` in the file
     IDEMGW_STORE_PASSWORD: &password ${POSTGRES_PASSWORD:-only-for-the-sample}
   volumes: ["./gateway:/etc/idemgw:ro", "uploads:/tmp"]
-  stop_grace_period: 45s # longer than the drain: the longest `timeout` plus 10s
+  stop_grace_period: 45s # keep it above the time to drain, which is the longest `timeout` plus 10s
   depends_on:
     postgres: {condition: service_healthy}
     backend: {condition: service_started}

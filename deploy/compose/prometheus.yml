@@ -5,7 +5,7 @@ global:
 rule_files: [/etc/prometheus/alerts.yml]
 
 scrape_configs:
-  # One job for each guarded service, with "idemgw" in its name: the alerts rely on both.
+  # The alerts need one job for each guarded service, with "idemgw" in its name.
   - job_name: idemgw
     static_configs:
       - targets: ["gateway-a:8081", "gateway-b:8081"]

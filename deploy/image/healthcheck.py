@@ -1,4 +1,4 @@
-"""The image's HEALTHCHECK. It asks /healthz, because a restart mends neither the store nor the backend."""
+"""The image's HEALTHCHECK. It ignores the store and the backend, because a restart of the gateway cannot fix them."""
 
 import http.client
 import os

@@ -7,9 +7,9 @@ spec:
   storage: {size: 10Gi}
   postgresql:
     synchronous:
-      # A claim waits for either standby, so one may be away.
+      # A write waits for one of the two standbys, so the other may be down.
       method: any
       number: 1
       dataDurability: required
-      # Promote a standby only if it is sure to have every claim.
+      # Promote a standby only if it is sure to have every confirmed write.
       failoverQuorum: true

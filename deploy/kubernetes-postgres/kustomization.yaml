@@ -1,5 +1,5 @@
 # ../kubernetes with a PostgreSQL of its own. It needs the CloudNativePG operator, 1.28 or later. See docs/postgres.md.
-# The Secret `idemgw` is yours to create, with the key `admin-token`.
+# Create the Secret `idemgw` yourself, with the key `admin-token`.
 apiVersion: kustomize.config.k8s.io/v1beta1
 kind: Kustomization
 

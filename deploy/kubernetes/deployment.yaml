@@ -12,7 +12,7 @@ spec:
     metadata:
       labels: {app.kubernetes.io/name: app}
     spec:
-      # The app's preStop hook (at most 50s), then its own shutdown, then the gateway's.
+      # This must cover the app's preStop hook (at most 50s), the app's shutdown and the gateway's shutdown.
       terminationGracePeriodSeconds: 90
       # A Service named idemgw-admin would otherwise set variables that look like settings.
       enableServiceLinks: false
@@ -32,7 +32,7 @@ spec:
           ports:
             - {name: http, containerPort: 8080}
             - {name: admin, containerPort: 8081}
-          # The app starts only once this passes, so it must not depend on the app. None of the three does.
+          # The app starts only after this probe passes, so none of the gateway's probes depends on the app.
           startupProbe:
             httpGet: {path: /healthz, port: 8081}
             periodSeconds: 1
@@ -41,14 +41,14 @@ spec:
             httpGet: {path: /readyz, port: 8081}
             periodSeconds: 2
             timeoutSeconds: 2
-          # Patient, because a kill turns every running request into an unknown outcome.
+          # This allows a minute of failures, because a kill leaves the outcome of every running request unknown.
           livenessProbe:
             httpGet: {path: /healthz, port: 8081}
             timeoutSeconds: 5
             failureThreshold: 6
           resources:
             requests: {cpu: 100m, memory: 128Mi, ephemeral-storage: 3Gi}
-            limits: {memory: 768Mi} # holds `limits.buffered` and `limits.parsing`; a CPU limit would add latency
+            limits: {memory: 768Mi} # room for `limits.buffered` and `limits.parsing`; a CPU limit would add latency
           securityContext:
             runAsNonRoot: true
             readOnlyRootFilesystem: true
@@ -63,7 +63,7 @@ spec:
       containers:
         - name: app
           image: app
-          # However your app is told: it listens on loopback, so the gateway is the only way in.
+          # Make your app listen on loopback, so that the gateway is the only way in. Its variables may have other names.
           env:
             - {name: HOST, value: 127.0.0.1}
             - {name: PORT, value: "3000"}
@@ -72,7 +72,7 @@ spec:
             httpGet: {path: /health, port: 8080}
             periodSeconds: 5
           lifecycle:
-            # The app gets SIGTERM before the sidecar does. This holds it back until the gateway has no call
+            # The app gets SIGTERM before the sidecar does. This hook delays that until the gateway has no call
             # running. The first sleep lets the pod leave the Service before new keys are refused.
             preStop:
               exec:

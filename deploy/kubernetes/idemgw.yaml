@@ -1,8 +1,9 @@
 upstream: http://127.0.0.1:3000
-namespace: app # one for each service that shares the store
+namespace: app # services that share a store need different namespaces
 
 defaults:
-  timeout: 30s # if you raise it, raise the two limits in deployment.yaml by as much
+  # If you raise this, raise `left` and `terminationGracePeriodSeconds` in deployment.yaml by the same amount.
+  timeout: 30s
 
 routes:
   - POST /payments

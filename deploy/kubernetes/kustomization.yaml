@@ -1,5 +1,5 @@
 # An app with the gateway as its native sidecar (Kubernetes 1.29 or later). See docs/deploying.md.
-# The Secret `idemgw` is yours to create, with the keys `store` and `admin-token`.
+# Create the Secret `idemgw` yourself, with the keys `store` and `admin-token`.
 apiVersion: kustomize.config.k8s.io/v1beta1
 kind: Kustomization
 
@@ -10,7 +10,7 @@ resources:
   - disruption-budget.yaml
   - pod-monitor.yaml # needs the Prometheus Operator
 
-# The name gets a hash, so a change is a rollout, and a bad file stops at the first pod.
+# Kustomize adds a hash to the name, so each change starts a rollout. A bad file stops the rollout at its first pod.
 configMapGenerator:
   - name: idemgw
     files: [idemgw.yaml]

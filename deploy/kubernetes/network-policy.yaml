@@ -1,4 +1,5 @@
-# Holds even if the app listens on every interface. `kubectl port-forward` is not subject to it.
+# Other pods can reach only the gateway, even if the app listens on every interface.
+# This does not restrict `kubectl port-forward`.
 apiVersion: networking.k8s.io/v1
 kind: NetworkPolicy
 metadata:

@@ -1,9 +1,11 @@
 # Assumes one scrape job for each guarded service, with "idemgw" in its name.
-# `page` needs a person now, `ticket` in working hours. Put your repository's address before each runbook_url.
+# Severity `page` needs a person now, and `ticket` can wait for working hours.
+# Put your repository's address before each runbook_url.
 groups:
   - name: idemgw-records
     rules:
-      # Every gateway reports the whole namespace, hence max. The wait lets late answers and the reconciler act first.
+      # Every gateway reports the whole namespace, so this takes the maximum.
+      # The ten minutes give a late answer or the reconciler time to settle the record.
       - alert: IdemgwUnknownOutcomes
         expr: max by (job) (idemgw_unknown_oldest_age_seconds) > 600
         labels: {severity: page}
@@ -15,7 +17,7 @@ groups:
         expr: sum by (job) (increase(idemgw_answers_after_release_total[30m])) > 0
         labels: {severity: page}
         annotations:
-          summary: "{{ $labels.job }}: the backend answered a request that had been written off, so it may have run twice"
+          summary: "{{ $labels.job }}: the backend answered a request whose key had been released, so it may have run twice"
           runbook_url: docs/runbook.md#an-answer-came-after-a-release
 
       - alert: IdemgwOutcomesNotWritten
@@ -26,7 +28,7 @@ groups:
           summary: "{{ $labels.job }}: {{ $value }} outcomes are held only in memory; do not restart the gateways"
           runbook_url: docs/runbook.md#outcomes-are-not-being-written
 
-      # Questions grow rarer as a record ages, so the window is long. It ends once nothing is unknown.
+      # The reconciler asks less often as a record gets older, so the window is long. The alert ends when nothing is unknown.
       - alert: IdemgwReconciliationFailing
         expr: |
           sum by (job, route) (increase(idemgw_reconciliations_total{result=~"error|ambiguous|skipped"}[1h])) > 0
@@ -63,7 +65,7 @@ groups:
           summary: "{{ $labels.job }}: Redis is over 90% full, and refuses new keys at 100%"
           runbook_url: docs/runbook.md#the-store-refuses-new-keys
 
-      # A store that fails now and then passes its checks between the failures.
+      # This finds a store that fails only now and then, and so still passes its health checks.
       - alert: IdemgwStoreErrors
         expr: |
           sum by (job) (rate(idemgw_store_errors_total[2m])) > 0
@@ -138,7 +140,7 @@ groups:
           summary: "{{ $labels.job }}: {{ $labels.instance }} does not answer scrapes"
           runbook_url: docs/runbook.md#the-gateway-is-down
 
-      # Service discovery drops a pod that is gone, and then there is no `up` to be 0.
+      # When a pod is gone, service discovery removes its `up` series, so IdemgwDown cannot fire.
       - alert: IdemgwMissing
         expr: |
           (group by (job) (last_over_time(up{job=~".*idemgw.*"}[6h])) unless group by (job) (up))

@@ -121,6 +121,13 @@ def test_a_lost_refund_settles_by_itself_and_a_lost_payment_is_shown_once(stack)
     assert values(stack, QUERIES["Store A"]) == [2]
 
 
+def test_every_metric_is_on_the_dashboard_or_in_an_alert(stack):
+    exported = re.findall(r"^# TYPE (idemgw_\w+)", stack.gateways[0].admin.get("/metrics").text, re.MULTILINE)
+    text = " ".join([*QUERIES.values(), *(rule["expr"] for rule in RULES)])
+    assert "idemgw_late_answers_total" in exported
+    assert [name for name in exported if name not in text] == []
+
+
 def test_every_series_that_an_alert_reads_is_there_before_anything_goes_wrong(stack):
     selectors = {found for rule in RULES for found in re.findall(r"\b(?:idemgw_\w+|up\b)(?:\{.*?\})?", rule["expr"])}
     for selector in selectors:
