@@ -40,7 +40,7 @@ def test_the_pins_satisfy_the_project_and_leave_nothing_unpinned():
 
 
 def _needs(distribution, extras):
-    image = {"python_version": "3.11", "python_full_version": "3.11.13"}
+    image = {"python_version": "3.11", "python_full_version": "3.11.0"}  # the oldest base that is allowed
     for need in map(Requirement, distribution.requires or []):
         if not need.marker or any(need.marker.evaluate({**image, "extra": extra}) for extra in ["", *extras]):
             yield need
