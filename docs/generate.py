@@ -16,7 +16,8 @@ from gateway.config.schema import Settings
 from gateway.config.values import Section, section_in
 from gateway.identity.names import Kind, classify
 from gateway.problems import KINDS
-from gateway.records.states import TRANSITIONS
+from gateway.records.record import State
+from gateway.records.states import TRANSITIONS, Event
 from gateway.telemetry.metrics import REGISTRY
 
 ROOT = Path(__file__).parent.parent
@@ -24,6 +25,15 @@ _GENERATED = re.compile(r"(<!-- generated: (\w+) -->\n).*?(<!-- end -->)", re.DO
 _VARIABLE = {"type": "string", "pattern": r"\$\{"}
 _SAMPLE_HEADERS = "Authorization X-Api-Key X-Tenant-Id Stripe-Account User-Agent X-Request-Id X-CSRF-Token X-Badge"
 _SAMPLE_COOKIES = "sessionid org_id _ga theme"
+_USUAL = {
+    (State.RELEASED, Event.CLAIM): "claim",
+    (State.IN_PROGRESS, Event.SUCCESS): "success",
+    (State.IN_PROGRESS, Event.ERROR): "error",
+    (State.IN_PROGRESS, Event.NOT_SENT): "not sent",
+    (State.IN_PROGRESS, Event.LOST): "answer lost",
+    (State.UNKNOWN, Event.RESOLVE_SUCCESS): "resolve",
+    (State.UNKNOWN, Event.RELEASE): "release",
+}
 _MUST_MATCH = {
     Kind.SECRET: "Unless the caller is verified",
     Kind.ACCOUNT: "Always",
@@ -111,15 +121,20 @@ def _table(columns: list[str], rows: Iterator[list[str]]) -> str:
     return "".join(f"| {' | '.join(row)} |\n" for row in [columns, ["---"] * len(columns), *rows])
 
 
-def _state_diagram() -> str:
-    lines = ["```mermaid", "stateDiagram-v2", "    [*] --> released: no record"]
-    for state, changes in TRANSITIONS.items():
-        for target in dict.fromkeys(changes.values()):
-            events = ", ".join(event.name.lower() for event, reached in changes.items() if reached is target)
-            lines.append(f"    {state.label} --> {target.label}: {events}")
-    events_used = dict.fromkeys(event for changes in TRANSITIONS.values() for event in changes)
-    legend = _table(["Event", "Meaning"], ([f"`{event.name.lower()}`", event.value] for event in events_used))
-    return "\n".join([*lines, "```", "", legend])
+def _states() -> str:
+    """The diagram has only the usual changes, since all of them would be too many to read. The table has all."""
+    changes = [(state, event, target) for state, row in TRANSITIONS.items() for event, target in row.items()]
+    arrows = [
+        f"    {state.label} --> {target.label}: {_USUAL[state, event]}"
+        for state, event, target in changes
+        if (state, event) in _USUAL
+    ]
+    sources: dict[tuple[Event, State], list[str]] = {}
+    for state, event, target in changes:
+        sources.setdefault((event, target), []).append(state.label)
+    rows = ([event.value, ", ".join(states), target.label] for (event, target), states in sources.items())
+    diagram = ["```mermaid", "stateDiagram-v2", "    [*] --> released: no record", *arrows, "```"]
+    return "\n".join([*diagram, "", _table(["Event", "From", "To"], rows)])
 
 
 def _names() -> str:
@@ -169,7 +184,7 @@ def pages() -> dict[Path, str]:
         "names": _names(),
         "metrics": _other_metrics(),
         **_recipes(),
-        "states": _state_diagram(),
+        "states": _states(),
         "errors": _table(["Status", "`code`", "Retry helps", "What the client is told"], errors),
     }
     result = {ROOT / "config/schema.json": json_schema()}

@@ -9,6 +9,8 @@ import jsonschema
 import pytest
 import yaml
 
+from gateway.config.loading import load
+
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 SCHEMA = json.loads((ROOT / "config/schema.json").read_text())
@@ -50,3 +52,25 @@ def test_links_lead_somewhere(page):
 def test_the_readme_lists_every_page():
     readme = PAGES[0].read_text("utf-8")
     assert [page.name for page in PAGES[1:] if f"(docs/{page.name})" not in readme] == []
+
+
+EXAMPLES = [
+    pytest.param(text, id=page.stem)
+    for page in PAGES
+    for text in re.findall(r"(?s)```yaml\n(.*?)```", page.read_text("utf-8"))
+    if "routes:" in text
+]
+
+
+@pytest.mark.parametrize("text", EXAMPLES)
+def test_examples_with_routes_are_valid(text, tmp_path):
+    file = tmp_path / "idemgw.yaml"
+    file.write_text(text)
+    variables = dict.fromkeys(re.findall(r"\$\{(\w+)", text), "s" * 32)
+    assert load(file, {"upstream": "http://127.0.0.1:3000"}, variables).routes
+
+
+def test_the_walk_through_names_files_that_exist():
+    paths = re.findall(r"`([\w/]+(?:\.py|/))`", (ROOT / "docs/how-it-works.md").read_text("utf-8"))
+    assert len(paths) > 15
+    assert [path for path in paths if not (ROOT / "gateway" / path).exists()] == []
