@@ -1,7 +1,7 @@
 """Times the gateway on loopback. With no part named, runs `compare`.
 
 Needs Linux, two cores, the `bench` extra and, from Debian:
-wrk redis-server nginx-light libnginx-mod-http-lua lua-nginx-redis lua-cjson nodejs
+wrk redis-server nginx-light libnginx-mod-http-lua lua-nginx-redis lua-cjson nodejs openssl
 """
 
 import argparse

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import itertools
+import ssl
 import time
 import uuid
 from collections.abc import AsyncIterator, Iterable, Iterator, Mapping
@@ -106,18 +107,20 @@ class Connection(asyncio.Protocol):
             self._done.set_result(None)
 
 
-async def _connect(port: int) -> Connection:
-    return (await asyncio.get_running_loop().create_connection(Connection, "127.0.0.1", port))[1]
+async def _connect(port: int, tls: ssl.SSLContext | None = None) -> Connection:
+    return (await asyncio.get_running_loop().create_connection(Connection, "127.0.0.1", port, ssl=tls))[1]
 
 
 @contextlib.asynccontextmanager
-async def connected(port: int, count: int = 1, seconds: float = 0) -> AsyncIterator[list[Connection]]:
+async def connected(
+    port: int, count: int = 1, seconds: float = 0, tls: ssl.SSLContext | None = None
+) -> AsyncIterator[list[Connection]]:
     """Open connections for a job that should take about `seconds`."""
     pool: list[Connection] = []
     try:
         async with asyncio.timeout(seconds + PATIENCE):
             for _ in range(count):
-                pool.append(await _connect(port))
+                pool.append(await _connect(port, tls))
             yield pool
     except TimeoutError:
         raise BenchError(f"no answer from port {port} within {PATIENCE} s") from None

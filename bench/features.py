@@ -9,7 +9,7 @@ from typing import Any
 
 import uvloop
 
-from bench import cases, commands
+from bench import cases, commands, setups
 from bench.client import connected, open_loop, post, posts
 from bench.meter import Cost, Meter
 from bench.payloads import SIZES, order
@@ -28,6 +28,14 @@ COSTS: dict[str, Callable[[Meter], Iterator[Cost]]] = {
     "waiters": cases.waiters,
     "jwt": cases.jwts,
     "webhooks": cases.webhooks,
+    "ask": setups.asked_callers,
+    "browser": setups.browser,
+    "gzip": setups.compressed,
+    "pass-through": setups.unguarded,
+    "shadow": setups.shadow,
+    "keyless": setups.keyless,
+    "tls": setups.tls,
+    "tracing": setups.tracing,
     "encryption": cases.encryption,
     "sqlite": cases.sqlite,
     "cluster": cases.cluster,

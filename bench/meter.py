@@ -1,5 +1,6 @@
 """Measures what one kind of request costs a gateway, and checks that it was treated as meant."""
 
+import ssl
 from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import cycle, islice, repeat
@@ -7,7 +8,7 @@ from statistics import median
 
 import uvloop
 
-from bench.client import closed_loop, connected, hammer
+from bench.client import closed_loop, connected
 from bench.load import CONNECTIONS, REPLAYED_KEYS
 from bench.process import BenchError, Server
 from bench.rig import Rig
@@ -26,15 +27,15 @@ class Cost:
 class Meter:
     rig: Rig
     seconds: int
+    tls: ssl.SSLContext | None = None
+    asks: int = 0
+    """How many requests of its own the gateway sends to the backend for each request of a client."""
 
     def first(
         self, case: str, server: Server, requests: Iterator[bytes], size: int = 0, connections: int = CONNECTIONS
     ) -> Cost:
         # A request that slipped past its route would look cheap.
-        reached = self.rig.backend_requests()
-        uvloop.run(hammer(server.port, repeat(next(requests), 2)))
-        if self.rig.backend_requests() - reached != 1:
-            raise BenchError(f"{case}: the request is not guarded")
+        self.cost(f"{case}, sent twice", server, iter(()), repeat(next(requests), 2), 1, executions=1)
         connections = _fitting(size, connections)
         return self.cost(case, server, islice(requests, connections), requests, connections, size=size)
 
@@ -61,12 +62,12 @@ class Meter:
         """The backend must see `executions` of the requests, or else each of them."""
 
         async def measure() -> Cost:
-            async with connected(port or server.port, connections, self.seconds) as pool:
+            async with connected(port or server.port, connections, self.seconds, self.tls) as pool:
                 await closed_loop(pool, warm_up, status=status)
                 cpu, reached = server.cpu_seconds_at_rest(), self.rig.backend_requests()
                 latencies = await closed_loop(pool, requests, self.seconds, status)
                 cpu, reached = server.cpu_seconds_at_rest() - cpu, self.rig.backend_requests() - reached
-            if reached != (len(latencies) if executions is None else executions):
+            if reached - self.asks * len(latencies) != (len(latencies) if executions is None else executions):
                 raise BenchError(f"{case}: {len(latencies)} answers, and {reached} requests reached the backend")
             return Cost(case, cpu / len(latencies) * 1e6, median(latencies) * 1e3, size)
 

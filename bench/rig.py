@@ -6,6 +6,7 @@ import http.client
 import os
 import resource
 import shutil
+import subprocess
 import sys
 import tempfile
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -38,6 +39,15 @@ def get(port: int, path: str) -> tuple[int, bytes]:
         return answer.status, answer.read()
 
 
+def _self_signed(path: Path) -> Path:
+    """One file with a certificate for 127.0.0.1 and its key."""
+    key = ["-newkey", "ec", "-pkeyopt", "ec_paramgen_curve:P-256", "-nodes", "-keyout", "-"]
+    name = ["-subj", "/CN=127.0.0.1", "-addext", "subjectAltName=IP:127.0.0.1"]
+    made = subprocess.run([tool("openssl"), "req", "-x509", *key, *name], capture_output=True, check=True)
+    path.write_bytes(made.stdout)
+    return path
+
+
 class Gateway(Server):
     """The product, with default settings but for those given."""
 
@@ -65,7 +75,12 @@ class Rig(contextlib.ExitStack):
         try:
             self.root = Path(self.enter_context(tempfile.TemporaryDirectory(prefix="idemgw-bench-")))
             self.files = self.home("files")
-            self.backend = self._nginx("backend", LOAD_CORE, FILES=self.files)
+            self.certificate, tls_port = _self_signed(self.root / "loopback.pem"), free_port()
+            os.environ["SSL_CERT_FILE"] = str(self.certificate)  # for the gateway's own calls
+            self.backend_tls_url = f"https://127.0.0.1:{tls_port}"
+            self.backend = self._nginx(
+                "backend", LOAD_CORE, FILES=self.files, TLS_PORT=tls_port, CERTIFICATE=self.certificate
+            )
             self.redis = self.start_redis()
         except BaseException:
             self.close()
@@ -137,6 +152,9 @@ class Rig(contextlib.ExitStack):
 
     def nginx(self) -> Server:
         return self._nginx("nginx-proxy", CONTENDER_CORE, BACKEND=self.backend.port)
+
+    def collector(self) -> Server:
+        return self._nginx("collector", LOAD_CORE)
 
     def backend_requests(self) -> int:
         """How many requests the backend has had, not counting these questions."""
