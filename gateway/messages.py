@@ -40,6 +40,11 @@ class Request(msgspec.Struct, frozen=True, gc=False):
         return self.fields.get(b"x-request-id", b"")[:128].decode("latin-1")
 
     @property
+    def signs_in_connection(self) -> bool:
+        """NTLM and Negotiate sign in the connection, so whoever used it next would act as this caller."""
+        return self.fields.get(b"authorization", b"")[:4].lower() in (b"ntlm", b"nego")
+
+    @property
     def query(self) -> str:
         return self.target.partition("#")[0].partition("?")[2]
 

@@ -59,8 +59,11 @@ class AskedCaller:
     async def _ask_elsewhere(self, request: Request) -> Answer:
         headers = [header for header in request.headers if self._may_hold_credential(header[0].lower())]
         headers += [*self._asking, (b"Accept-Encoding", b"identity")]
+        reuse = not request.signs_in_connection
         try:
-            return await call("GET", self._target, headers=headers, seconds=_SECONDS, largest=_LARGEST_ANSWER)
+            return await call(
+                "GET", self._target, headers=headers, seconds=_SECONDS, largest=_LARGEST_ANSWER, reuse=reuse
+            )
         except CallFailed as error:
             raise _unavailable(f"{self._question}: {error}") from None
 

@@ -41,8 +41,7 @@ class Upstream:
     ) -> Exchange:
         """With `body` None, the caller writes it. Raises NotSent; once this returns, the backend may have acted."""
         head = forwarded_head(request, added, default_host=self._authority, via=self._via)
-        # NTLM and Negotiate sign in the connection, so whoever used it next would act as this caller.
-        reuse = reuse and request.fields.get(b"authorization", b"")[:4].lower() not in (b"ntlm", b"nego")
+        reuse = reuse and not request.signs_in_connection
         await asyncio.sleep(0)  # other requests get ready meanwhile, and writes cost less back to back
         connection = (reuse and self.idle_connection()) or await self.connect(deadline)
         exchange = Exchange(

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from msgspec.structs import replace
 
+from gateway import calls
 from gateway.config import Config, Route
 from gateway.http.client import Terms
 from gateway.identity import Identity
@@ -72,6 +73,7 @@ async def examine(config: Config, requests: list[tuple[Request, bytes]]) -> list
                         finding.operation = problem.operation
                 if finding.identity:
                     finding.operation = finding.identity.operation
+    await calls.hang_up()
     return findings
 
 
