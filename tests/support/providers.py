@@ -32,6 +32,8 @@ class Provider(NamedTuple):
     enforces_slots: bool = False
     """A script may touch only one slot, and must name a key."""
     time_in_scripts: bool = True
+    wait_covers_reads: bool = True
+    """False for Valkey and Redis 7.2 or later. Their WAIT returns once the replicas have the client's own writes."""
     needs: dict = {}  # noqa: RUF012
     """The `store` settings without which the gateway does not start."""
 
@@ -78,12 +80,14 @@ setmetatable(redis, {__index = real})
 
 
 class Service:
-    """`calls` counts the commands that clients have sent."""
+    """`calls` counts the commands that clients have sent. Set `stray_reply` to send it before a script's next reply."""
 
     def __init__(self, provider, redis):
         self.provider, self.redis = provider, redis
         self.calls = Counter()
+        self.stray_reply = b""
         self._hashes = {}
+        self._written_up_to = Counter()
         self._listener = socket.create_server(("127.0.0.1", 0))
         self.port = self._listener.getsockname()[1]
         threading.Thread(target=self._accept, daemon=True).start()
@@ -120,6 +124,10 @@ class Service:
             lines = _ask(server, command).decode().split("\r\n")[1:]
             text = "\r\n".join([*(line for line in lines if not re.match(provider.hides, line)), provider.adds])
             return b"$%d\r\n%b\r\n" % (len(text), text.encode())
+        if name == "WAIT" and not provider.wait_covers_reads:
+            offsets = re.findall(rb",offset=(\d+)", _ask(server, [b"INFO", b"replication"]))
+            if (count := sum(int(offset) >= self._written_up_to[server] for offset in offsets)) >= int(command[1]):
+                return b":%d\r\n" % count
         if name in ("EVAL", "EVALSHA"):
             slots = {key_slot(key) for key in command[3 : 3 + int(command[2])]}
             if provider.enforces_slots and not slots:
@@ -127,7 +135,17 @@ class Service:
             if provider.enforces_slots and len(slots) > 1:
                 return b"-ERR CROSSSLOT Keys in request don't hash to the same slot\r\n"
             command[1] = self._guarded(command[1]) if name == "EVAL" else self._hashes.get(command[1], command[1])
+            stray, self.stray_reply = self.stray_reply, b""
+            return stray + self._run_script(server, command)
         return _ask(server, command)
+
+    def _run_script(self, server, command):
+        if self.provider.wait_covers_reads:
+            return _ask(server, command)
+        before, reply, after = _offset(server), _ask(server, command), _offset(server)
+        if after != before:
+            self._written_up_to[server] = after
+        return reply
 
     def _guarded(self, source):
         flags = (self.provider.time_in_scripts, self.provider.enforces_slots)
@@ -138,6 +156,10 @@ class Service:
 
 def _sha(source):
     return hashlib.sha1(source).hexdigest().encode()
+
+
+def _offset(server):
+    return int(re.search(rb"master_repl_offset:(\d+)", _ask(server, [b"INFO", b"replication"]))[1])
 
 
 def _ask(server, command):
@@ -153,10 +175,10 @@ def _ask(server, command):
 
 
 @contextlib.contextmanager
-def imitate(provider, directory):
+def imitate(provider, directory, relayed=False):
     provider = PROVIDERS[provider] if isinstance(provider, str) else provider
     with (
-        Standalone(directory, *provider.arguments, replicas=provider.replicas) as redis,
+        Standalone(directory, *provider.arguments, replicas=provider.replicas, relayed=relayed) as redis,
         contextlib.closing(Service(provider, redis)) as service,
     ):
         yield service

@@ -48,5 +48,16 @@ async def write_again(store: Store, writes: list[Write]) -> None:
     give_up_at = time.monotonic() + _KEPT_SECONDS
     while writes and time.monotonic() < give_up_at:
         results = await asyncio.gather(*map(store.swap, writes), return_exceptions=True)
-        writes = [write for write, result in zip(writes, results, strict=True) if not isinstance(result, Seen)]
+        writes = _unfinished(writes, results)
         await asyncio.sleep(_PAUSE)
+
+
+def _unfinished(writes: list[Write], results: list[Seen | BaseException]) -> list[Write]:
+    """Those that failed, and the later writes to the same records, which need the failed ones to land first."""
+    failed_ids, left = set(), []
+    for write, result in zip(writes, results, strict=True):
+        if not isinstance(result, Seen):
+            failed_ids.add(write.id)
+        if write.id in failed_ids:
+            left.append(write)
+    return left
