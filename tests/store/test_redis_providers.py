@@ -7,9 +7,10 @@ from os import urandom
 import pytest
 
 from gateway.store import StoreError
+from gateway.store.contract import ABSENT
 from gateway.store.redis import primary, upkeep
 from tests.support.providers import PROVIDERS, Provider, imitate
-from tests.support.stores import opened, put
+from tests.support.stores import HOUR, opened, put, swap
 from tests.support.topologies import Cluster, Standalone
 
 SERVERLESS = PROVIDERS["elasticache-serverless"]
@@ -72,6 +73,29 @@ async def test_a_database_that_is_given_more_shards_is_followed(tmp_path):
             service.provider = Provider(enforces_slots=True)
             await asyncio.gather(store.read(ids[0]), return_exceptions=True)
             assert [seen.data for seen in await asyncio.gather(*map(store.read, ids))] == ids
+
+
+async def test_a_stray_error_from_a_proxy_gives_nobody_the_reply_of_another(tmp_path):
+    with imitate(Provider(enforces_slots=True), tmp_path) as service:
+        async with opened(tmp_path, service.store()) as store:
+            free, used = b"\1" + urandom(15), b"\2" + urandom(15)
+            await put(store, used, b"answer")
+            service.stray_reply = b"-ERR the proxy is being updated\r\n"
+            claims = [swap(store, id, ABSENT, urandom(8), b"claim", True, HOUR, True) for id in (free, used)]
+            first, retry = await asyncio.gather(*claims, return_exceptions=True)
+            assert (retry.swapped, retry.data) == (False, b"answer")
+            assert first.swapped
+
+
+async def test_an_error_in_one_slot_does_not_fail_the_others(tmp_path):
+    with imitate(Provider(enforces_slots=True), tmp_path) as service:
+        async with opened(tmp_path, service.store()) as store:
+            broken, sound = b"\1" + urandom(15), b"\2" + urandom(15)
+            await put(store, sound, b"answer")
+            service.redis.primary.admin.set("idemgw:default:{01}:marker", "not a hash")
+            for _ in range(2):
+                error, seen = await asyncio.gather(store.read(broken), store.read(sound), return_exceptions=True)
+                assert "WRONGTYPE" in str(error) and seen.data == b"answer"
 
 
 async def idle_for_a_minute(store, monkeypatch):

@@ -116,19 +116,38 @@ class PrimaryConnection:
             pieces += self._packer.call(script, group, self._terms(group, bool(round.barred)), operations)
         await self._write(pieces)
 
-        for group, operations in groups.items():
-            try:
-                self._deliver(round, group, operations, await self._redis.read_response())
-            except _REDIRECTS:
+        for (group, operations), reply in zip(groups.items(), await self._read_replies(len(groups)), strict=True):
+            if not isinstance(reply, exceptions.ResponseError):
+                self._deliver(round, group, operations, reply)
+            elif isinstance(reply, _REDIRECTS):
                 round.redirected += operations
-            except exceptions.ResponseError as error:
-                if isinstance(error, exceptions.NoScriptError) and script is swapping.BY_HASH:
-                    self._script = swapping.BY_SOURCE
-                    round.again += operations
-                else:
-                    self._is_usable = False  # a proxy may have sent it unasked, which would shift the next replies
-                    fail(operations, describe(self._primary.address, error), maybe_written=True)
+            elif isinstance(reply, exceptions.NoScriptError) and script is swapping.BY_HASH:
+                self._script = swapping.BY_SOURCE
+                round.again += operations
+            else:
+                self._is_usable = False  # a new connection finds out again what the server allows
+                fail(operations, describe(self._primary.address, reply), maybe_written=True)
         return round
+
+    async def _read_replies(self, count: int) -> list[Any]:
+        """An error reply is returned in its place in the list."""
+        replies, unexpected = [], None
+        for _ in range(count):
+            try:
+                replies.append(await self._redis.read_response())
+            except exceptions.ResponseError as error:
+                replies.append(error.with_traceback(None))  # a traceback would keep the other replies in memory
+                if not isinstance(error, (*_REDIRECTS, exceptions.NoScriptError)):
+                    unexpected = error
+        if unexpected and not await self._is_in_step():
+            raise exceptions.ConnectionError(str(unexpected))
+        return replies
+
+    async def _is_in_step(self) -> bool:
+        """A proxy may send an error that answers no command. Each later call would then get another call's reply."""
+        await self._redis.send_command("TIME", check_health=False)
+        reply = await self._redis.read_response()
+        return isinstance(reply, list) and reply[0].isdigit()
 
     def _terms(self, group: int, barred: bool) -> bytes:
         primary, losses, acks = self._primary, self._primary.losses, self._primary.acks
