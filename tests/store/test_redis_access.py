@@ -213,3 +213,12 @@ def test_without_info_eviction_is_found_through_config(start_gateway, backend, t
         add_user(redis.nodes, ACL, "-info", "+config|get")
         gateway = start_gateway({"upstream": backend.url, "store": redis.store(LOGIN)}, start=False)
         assert "noeviction" in refusal(gateway)
+
+
+async def test_a_server_without_auth_does_not_get_the_password_into_the_error(tmp_path):
+    """Redis quotes the arguments of a command that it does not know."""
+    with Standalone(tmp_path, "--rename-command", "AUTH", "") as redis:
+        with pytest.raises(StoreError, match="unknown command 'AUTH'") as refusal:
+            async with opened(tmp_path, redis.store(LOGIN), serving=False):
+                pass
+        assert "PASSWORD" not in str(refusal.value)

@@ -1,7 +1,10 @@
 """One Redis that forgets, fills up, or does not get its replies through."""
 
+from pathlib import Path
+
 import pytest
 
+from gateway.store import StoreError
 from gateway.store.contract import Position
 from tests.support import Gate, answer, eventually, in_background
 from tests.support.steps import hold, record_key, succeed
@@ -168,3 +171,19 @@ async def test_an_index_member_that_is_no_id_is_passed_over(start_redis, tmp_pat
     async with opened(tmp_path, server.url) as store:
         await put(store, id, indexed=True)
         assert [position.id for position in await store.list_open(Position(0, b""), None, 10)] == [id]
+
+
+async def test_a_snapshot_that_cannot_be_saved_is_reported(tmp_path):
+    """With its default settings, Redis then refuses every write."""
+    with Standalone(tmp_path, "--save", "3600 1", "--dbfilename", "snapshot") as redis:
+        node = redis.primary
+        async with opened(tmp_path, redis.store()) as store:
+            await put(store, bytes(16), b"answer")
+            Path(node.admin.config_get("dir")["dir"], "snapshot").mkdir()
+            node.admin.bgsave()
+            eventually(lambda: node.info("rdb_last_bgsave_status") == "err")
+            with pytest.raises(StoreError, match="MISCONF"):
+                await put(store, b"\1" * 16, claim=True)
+            assert (await store.read(bytes(16))).data == b"answer"
+            [finding] = [finding for finding in (await store.check()).findings if finding.topic == "persistence"]
+            assert finding.level == "warning" and "cannot save its snapshot" in finding.text

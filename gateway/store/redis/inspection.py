@@ -88,14 +88,17 @@ def _eviction(policy: str | None, address: Address) -> Finding:
 
 def _persistence(facts: Facts, address: Address) -> Finding:
     appends, fix = facts.get("aof_enabled"), "Set appendonly to yes."
+    if appends in (1, "yes") and facts.get("aof_last_write_status", "ok") != "ok":
+        text = f"Redis at {address} cannot write its append-only file"
+        return Finding("error", "persistence", text, "Check its disk.")
+    if facts.get("rdb_last_bgsave_status", "ok") != "ok":  # not an error, since stop-writes-on-bgsave-error may be off
+        text = f"Redis at {address} cannot save its snapshot; by default it then refuses every write"
+        return Finding("warning", "persistence", text, "Check its disk and its log.")
     if appends is None:
         return Finding("unknown", "persistence", f"Redis at {address} will not say whether it persists", fix)
     if appends in (0, "no"):
         text = f"Redis at {address} has no append-only file, so a crash loses records"
         return Finding("warning", "persistence", text, fix)
-    if facts.get("aof_last_write_status", "ok") != "ok":
-        text = f"Redis at {address} cannot write its append-only file"
-        return Finding("error", "persistence", text, "Check its disk.")
     return Finding("ok", "persistence", f"Redis at {address} keeps an append-only file")
 
 

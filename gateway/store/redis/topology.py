@@ -21,7 +21,9 @@ FAILURES = (RedisError, OSError, TimeoutError)
 
 
 def describe(address: Address, error: BaseException, server: str = "Redis") -> str:
-    return f"{server} at {address}: {str(error).strip() or 'no answer in time'}"
+    # Redis quotes the arguments of a command that it does not know. Those of AUTH are the password.
+    text = str(error).partition(", with args beginning with")[0].strip()
+    return f"{server} at {address}: {text or 'no answer in time'}"
 
 
 class Topology:
