@@ -61,6 +61,13 @@ def _now() -> int:
     return time.time_ns() // 1_000_000
 
 
+def _wrote_nothing(error: Exception) -> bool:
+    """A failed write, as past a quota, leaves the commit incomplete. After a failed sync, the commit may be there."""
+    if isinstance(error, apsw.IOError):
+        return getattr(error, "extendedresult", None) == apsw.SQLITE_IOERR_WRITE
+    return isinstance(error, apsw.BusyError | apsw.FullError | apsw.ReadOnlyError)
+
+
 def _missing(path: Path, *, was_deleted: bool) -> Finding:
     if was_deleted:
         return Finding("error", "data loss", f"the store {path} has been deleted", "Restore it, then restart.")
@@ -81,21 +88,23 @@ class SqliteStore(BatchingStore):
         self._namespace = namespace
         self._observer = observer
         self._thread = ThreadPoolExecutor(1, "sqlite")
-        self._serving = self._alarmed = False
+        self._serving = self._alarmed = self._closed = False
         self._inode = 0
         self._db: apsw.Connection
 
     async def open(self, *, serving: bool, may_create: bool = True) -> None:
         self._serving = serving
-        if not (os.path.exists(self._path) or (serving and may_create)):
+        may_create = serving and may_create
+        if not (os.path.exists(self._path) or may_create):
             raise Unusable(_missing(self._path, was_deleted=serving))
         try:
-            await self._call(self._connect)
+            await self._call(self._connect, may_create)
         except StoreError as error:
             raise Unusable(Finding("error", "connection", str(error), _CHECK_FILE)) from None
         self._batcher = Batcher(self._send, self._send, self._observer)
 
     async def close(self) -> None:
+        self._closed = True
         if self._batcher:
             await self._batcher.close()
             with contextlib.suppress(apsw.Error):  # what a full disk keeps in the log is safe there
@@ -104,15 +113,15 @@ class SqliteStore(BatchingStore):
         self._thread.shutdown()
 
     async def _call(self, work: Callable[..., T], *arguments: Any) -> T:
+        if self._closed:
+            raise StoreError("the store is closed")
         try:
             return await asyncio.get_running_loop().run_in_executor(self._thread, work, *arguments)
         except (apsw.Error, OSError) as error:
             reason = error.strerror if isinstance(error, OSError) else error
             if isinstance(error, apsw.IOError) and not self._path.exists():
                 reason = _REPLACED
-            raise StoreError(
-                f"SQLite store {self._path}: {reason}", maybe_written=not isinstance(error, apsw.BusyError)
-            ) from None
+            raise StoreError(f"SQLite store {self._path}: {reason}", maybe_written=not _wrote_nothing(error)) from None
 
     async def list_open(self, after: Position, until: int | None, limit: int) -> list[Position]:
         rows = await self._query(
@@ -180,8 +189,8 @@ class SqliteStore(BatchingStore):
     async def _query(self, sql: str, values: tuple[Any, ...]) -> list[Any]:
         return await self._call(lambda: self._db.execute(sql, values).fetchall())
 
-    def _connect(self) -> None:
-        if not self._path.exists():
+    def _connect(self, may_create: bool) -> None:
+        if may_create and not self._path.exists():
             self._path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
             self._path.touch(mode=0o600)  # records hold answers
         if self._serving:
@@ -189,8 +198,10 @@ class SqliteStore(BatchingStore):
         self._inode = self._path.stat().st_ino
         self._db = db = apsw.Connection(str(self._path), apsw.SQLITE_OPEN_READWRITE)
         db.set_busy_timeout(int(self._timeout * 1000))
+        if self._serving and db.readonly("main"):  # SQLite opens a write-protected file for reading, without an error
+            raise StoreError(f"this user may not write to {self._path}")
         is_new = "SELECT NOT EXISTS (SELECT 1 FROM sqlite_schema)"
-        if self._serving and db.execute(is_new).get:
+        if may_create and db.execute(is_new).get:
             self._transaction(lambda: db.execute(is_new).get and db.execute(_SCHEMA))
         if db.pragma("application_id") != _APPLICATION_ID:
             raise StoreError(f"{self._path} is not an idemgw store; name another file")
@@ -264,7 +275,9 @@ class SqliteStore(BatchingStore):
         for takes_claims in tries if writes and not refusal else []:
             try:
                 return self._transaction(partial(self._write, batch, refusal, takes_claims=takes_claims))
-            except (apsw.BusyError, apsw.FullError) as error:
+            except apsw.Error as error:
+                if not _wrote_nothing(error):
+                    raise
                 refusal = f"SQLite store {self._path}: {error}"
                 if isinstance(error, apsw.BusyError):
                     break

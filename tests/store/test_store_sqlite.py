@@ -1,8 +1,12 @@
 """What only the embedded store has: a file, locks between processes, and its own purge."""
 
 import asyncio
+import json
 import multiprocessing
+import os
+import resource
 import stat
+import subprocess
 import sys
 from concurrent.futures import ProcessPoolExecutor
 from os import urandom
@@ -12,7 +16,9 @@ import pytest
 
 from gateway.store import Observer, StoreError
 from gateway.store.contract import ABSENT
+from tests.support.ports import free_port
 from tests.support.stores import HOUR, opened, put, swap, until
+from tests.support.timing import PATIENCE
 
 SECTION = {"url": "sqlite:///idemgw.db"}
 
@@ -124,6 +130,54 @@ async def test_a_process_that_joins_a_gateway_does_not_create_the_file(tmp_path)
         async with opened(tmp_path, SECTION, may_create=False):
             pass
     assert not (tmp_path / "idemgw.db").exists()
+
+
+async def test_a_process_that_joins_a_gateway_does_not_take_an_empty_file_for_the_store(tmp_path):
+    (file := tmp_path / "idemgw.db").touch()
+    with pytest.raises(StoreError, match="not an idemgw store"):
+        async with opened(tmp_path, SECTION, may_create=False):
+            pass
+    assert file.read_bytes() == b""
+
+
+async def test_a_gateway_does_not_start_on_a_file_that_it_may_only_read(tmp_path):
+    async with opened(tmp_path, SECTION):
+        pass
+    (tmp_path / "idemgw.db").chmod(0o400)
+    listen, admin_listen = (f"127.0.0.1:{free_port()}" for _ in range(2))
+    settings = {"upstream": "http://127.0.0.1:1", "listen": listen, "admin": {"listen": admin_listen}}
+    (config := tmp_path / "idemgw.yaml").write_text(json.dumps(settings))
+    like_any_user = ["setpriv", "--bounding-set=-dac_override"] if os.geteuid() == 0 else []
+    command = [*like_any_user, sys.executable, "-m", "gateway", "serve", "-c", config]
+    done = await asyncio.to_thread(subprocess.run, command, capture_output=True, text=True, timeout=PATIENCE)
+    assert done.returncode != 0 and "may not write to" in done.stderr
+
+
+async def test_past_a_quota_claims_fail_and_replays_go_on(tmp_path):
+    """SQLite reports a quota or a limit on the size of files as an I/O error, and not as a full disk."""
+    async with opened(tmp_path, SECTION) as store:
+        old, new = urandom(16), urandom(16)
+        await put(store, urandom(16), bytes(2 << 20))
+        await put(store, old, b"answer")
+        limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+        resource.setrlimit(resource.RLIMIT_FSIZE, (2 << 20, limits[1]))
+        try:
+            claims = [swap(store, id, ABSENT, urandom(8), b"", True, HOUR, True) for id in (old, new)]
+            replay, refusal = await asyncio.gather(*claims, return_exceptions=True)
+        finally:
+            resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+        assert replay.data == b"answer"
+        assert "I/O error" in str(refusal) and not refusal.maybe_written
+        assert (await store.read(new)).version == ABSENT
+        assert (await put(store, new, claim=True)).swapped
+
+
+async def test_a_closed_store_says_so(tmp_path):
+    async with opened(tmp_path, SECTION) as store:
+        pass
+    with pytest.raises(StoreError, match="closed"):
+        await store.census()
+    assert not (await store.check()).reachable
 
 
 async def test_a_missing_library_is_named(tmp_path, monkeypatch):
