@@ -22,6 +22,8 @@ RUNS = 3
 # Each run has unknown records of its own to change.
 COMMANDS = {
     "--version": "",
+    "--help": "",
+    "report": "stdout --tolerate 100",
     "init": "starter-{run}.yaml",
     "check": "-c idemgw.yaml",
     "doctor": "-c idemgw.yaml",

@@ -38,8 +38,9 @@ def pinned(command: Sequence[str], cores: Iterable[int]) -> list[str]:
 
 
 def environment() -> dict[str, str]:
-    """Without a developer's own IDEMGW_* settings, which would win over the benchmark's file."""
-    return {name: value for name, value in os.environ.items() if not name.startswith("IDEMGW_")}
+    """Without a developer's IDEMGW_* settings, and with compiled bytecode, which every installed copy has."""
+    dropped = ("IDEMGW_", "PYTHONDONTWRITEBYTECODE")
+    return {name: value for name, value in os.environ.items() if not name.startswith(dropped)}
 
 
 def undisturbed(measure: Callable[[], T]) -> T:

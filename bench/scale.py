@@ -1,8 +1,9 @@
-"""A full store: the time to list unknown records, and request latency while they are being reconciled."""
+"""A full store: the time that the API takes, and request latency while unknown records are being reconciled."""
 
 import json
 import time
 from argparse import Namespace
+from collections import defaultdict
 from typing import Any
 
 import uvloop
@@ -33,13 +34,32 @@ async def _fill(gateway: Gateway, settled: int, unknown: int) -> None:
         raise BenchError(f"the gateway left no record that is {' or '.join(counts)}")
 
 
-async def _first_pages(gateway: Gateway) -> list[float]:
-    request = head("GET", "/api/records?state=unknown", {"Authorization": f"Bearer {TOKEN}"})
+def _api(path: str, body: dict[str, Any] | None = None) -> bytes:
+    text = b"" if body is None else json.dumps(body).encode()
+    headers = {"Authorization": f"Bearer {TOKEN}", "Content-Type": "application/json", "Content-Length": len(text)}
+    return head("GET" if body is None else "POST", f"/api/{path}", headers) + text
+
+
+async def _api_calls(gateway: Gateway) -> dict[str, list[float]]:
+    """The calls that the console makes, each on ten records."""
     async with connected(gateway.admin_port) as (connection,):
-        pages = [await connection.ask(request, 200) for _ in range(10)]
-    if {record["state"] for record in json.loads(pages[0].body)["records"]} != {"unknown"}:
-        raise BenchError(f"not a page of unknown records: {pages[0].body[:400]!r}")
-    return [page.seconds for page in pages]
+        page = await connection.ask(_api("records?state=unknown"), 200)
+        records = json.loads(page.body)["records"][:10]
+        if {record["state"] for record in records} != {"unknown"}:
+            raise BenchError(f"not a page of unknown records: {page.body[:400]!r}")
+        seconds: dict[str, list[float]] = defaultdict(list)
+        for record in records:
+            calls = {
+                "first page of unknown records": _api("records?state=unknown"),
+                "overview": _api("overview"),
+                "one record": _api(f"records/{record['id']}"),
+                "search by key": _api("records/search", {"key": record["key"]}),
+                "preview of a bulk release": _api("records/preview", {"route": ROUTE["name"]}),
+                "resolve": _api(f"records/{record['id']}/resolve", {"reason": "timing", "status": 204}),
+            }
+            for name, request in calls.items():
+                seconds[name].append((await connection.ask(request, 200)).seconds)
+    return seconds
 
 
 def _during_sweep(rig: Rig, gateway: Gateway) -> tuple[list[float], float]:
@@ -63,11 +83,11 @@ def _measure(rig: Rig, store: str, options: Namespace) -> dict[str, Any]:
     settings: dict[str, Any] = {"store": store, "admin": {"token": TOKEN}}
     uvloop.run(_fill(rig.gateway(routes=[ROUTE], **settings), options.settled, options.unknown))
     with rig.gateway(routes=[ROUTE], **settings) as gateway:
-        pages = uvloop.run(_first_pages(gateway))
+        api = {name: percentiles(seconds) for name, seconds in uvloop.run(_api_calls(gateway)).items()}
         quiet = uvloop.run(open_loop(gateway.port, RATE, SECONDS))
     with rig.gateway(routes=[{**ROUTE, "reconcile": RECONCILE, "credential": []}], **settings) as gateway:
         sweeping, asks = _during_sweep(rig, gateway)
-    return {"page": percentiles(pages), "quiet": percentiles(quiet), "sweep": percentiles(sweeping), "asks": asks}
+    return {"api": api, "quiet": percentiles(quiet), "sweep": percentiles(sweeping), "asks": asks}
 
 
 def run(rig: Rig, options: Namespace) -> dict[str, Any]:
@@ -77,8 +97,8 @@ def run(rig: Rig, options: Namespace) -> dict[str, Any]:
     for store in dict.fromkeys(options.stores):
         progress(f"Filling {STORES[store]}")
         results[store] = figures = _measure(rig, urls[store], options)
+        rows |= {f"{STORES[store]}: {name}": times for name, times in figures["api"].items()}
         rows |= {
-            f"{STORES[store]}: first page of unknown records": figures["page"],
             f"{STORES[store]}: {RATE} requests a second, no sweep": figures["quiet"],
             f"{STORES[store]}: the same while sweeping {figures['asks']:,.0f} records a second": figures["sweep"],
         }
