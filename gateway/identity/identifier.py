@@ -3,7 +3,7 @@
 import asyncio
 from collections.abc import Awaitable, Callable, Sequence
 from hashlib import sha256
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import msgspec
 from msgspec.structs import replace
@@ -18,7 +18,6 @@ from gateway.identity.former import former_credential
 from gateway.identity.keyless import name_without_key
 from gateway.identity.keys import KeyRule
 from gateway.identity.methods import Callers
-from gateway.identity.offload import Offload
 from gateway.identity.protocol_rule import ProtocolRule
 from gateway.identity.signatures import SignatureRule
 from gateway.identity.spool import Spool
@@ -27,6 +26,9 @@ from gateway.messages import Request
 from gateway.problems import Problem
 from gateway.protocols import Operation, protocol_of
 from gateway.routes import Match
+
+if TYPE_CHECKING:  # `idemgw keys` imports this module, and does not need multiprocessing
+    from gateway.identity.offload import Offload
 
 PARSED_INLINE = 128 * 1024  # a few milliseconds of the event loop
 _REMEMBERED_FROM, _MOST_REMEMBERED = 4096, 1024
@@ -86,7 +88,7 @@ def record_id(namespace: str, scope: str, caller: bytes, key: str, *, composite:
 
 
 class Identifier:
-    def __init__(self, route: Route, config: Config, fetch: Fetch, offload: Offload) -> None:
+    def __init__(self, route: Route, config: Config, fetch: Fetch, offload: "Offload") -> None:
         self.key = KeyRule(route.key)
         self.protocol = ProtocolRule(protocol, route, self.key) if (protocol := protocol_of(route)) else None
         self._callers = Callers(self.protocol.route if self.protocol else route, config, fetch, self.key.headers)

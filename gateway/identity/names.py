@@ -1,4 +1,4 @@
-"""Which headers and cookies say who is calling. This is the one table, and docs/names.md is generated from it.
+"""Which headers and cookies say who is calling. This is the one table, and docs/callers.md explains its classes.
 
 The first group that has a name gives its class. A name in no group is unknown.
 

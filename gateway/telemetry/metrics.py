@@ -40,11 +40,11 @@ BACKEND = histogram(
 BACKEND_FAILING = gauge(
     "idemgw_backend_failing", "1 while new keys are refused because the backend fails.", "upstream", combine=max
 )
-STORED = histogram("idemgw_stored_bytes", "Size of settled records.", bounds=_SIZES).labels()
+STORED = histogram("idemgw_stored_bytes", "Size of records that hold an answer.", bounds=_SIZES).labels()
 
 IN_FLIGHT = gauge("idemgw_in_flight_requests", "Requests being handled.", "kind")
 WAITERS = gauge("idemgw_waiting_requests", "Duplicates waiting for a running request.").labels()
-LATE_CALLS = gauge("idemgw_late_calls", "Timed-out calls that are still listened to.").labels()
+LATE_CALLS = gauge("idemgw_late_calls", "Calls past `timeout` whose answer the gateway still waits for.").labels()
 BUFFERED = gauge("idemgw_buffered_bytes", "Bodies held in memory.").labels()
 SPOOLED = gauge("idemgw_spooled_bytes", "Request bodies held in temporary files.").labels()
 CONNECTIONS = gauge("idemgw_client_connections", "Open client connections.").labels()
@@ -52,7 +52,10 @@ CONNECTIONS = gauge("idemgw_client_connections", "Open client connections.").lab
 UNKNOWN = gauge(
     "idemgw_unknown_records", "Held records whose outcome is unknown. Each gateway reports the whole namespace."
 ).labels()
-UNKNOWN_AGE = gauge("idemgw_unknown_oldest_age_seconds", "How long the oldest of them has been unknown.").labels()
+UNKNOWN_AGE = gauge(
+    "idemgw_unknown_oldest_age_seconds",
+    "How long the oldest unknown record has waited. Each gateway reports the whole namespace.",
+).labels()
 LATE_ANSWERS = counter("idemgw_late_answers_total", "Answers that came after the timeout.", "route")
 AFTER_RELEASE = counter(
     "idemgw_answers_after_release_total", "Answers to attempts that had been released or superseded."
