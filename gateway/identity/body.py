@@ -1,4 +1,4 @@
-"""All that the gateway wants from a request body, found in one pure step, so that a large one can be read elsewhere."""
+"""Finds all that the gateway needs in a request body. It does no I/O, so a helper process can run it too."""
 
 import re
 from collections.abc import Iterator
@@ -9,7 +9,7 @@ from typing import Any
 
 import msgspec
 
-from gateway.identity import codings, exact_json, forms
+from gateway.identity import codings, exact_json, forms, json_paths
 from gateway.identity.exact_json import Location, NotCanonical
 from gateway.identity.operations import OperationReader
 from gateway.problems import Problem
@@ -18,6 +18,7 @@ from gateway.protocols.interface import TooMuchWork as TooMuchWork
 
 _LONGEST_NOTE = 256
 _MOST_FIELD_DIGESTS = 200
+_SLOWER = 4  # how many times longer the slow ways of reading a body take
 
 
 class BodyRules(msgspec.Struct, frozen=True):
@@ -36,12 +37,12 @@ class BodyRules(msgspec.Struct, frozen=True):
     reader: OperationReader | None = None
     """Only on a route with a `protocol`."""
     makes_key: bool = False
-    """The fingerprint is part of the key, so a body that is compared in another way would run again."""
+    """The fingerprint is part of the key. The body must then always be parsed, or a retry could get another key."""
 
 
 class Body(msgspec.Struct, gc=False):
     digest: bytes
-    """Of the canonical form, narrowed by the route's rules."""
+    """The digest of the canonical form, after `fields` or `ignore` has been applied."""
     keys: dict[tuple[str, str], list[Any]] | None = None
     notes: dict[str, str] | None = None
     field_digests: dict[str, bytes] | None = None
@@ -57,7 +58,10 @@ def read_body(
     raw_digest: bytes = b"",
     parts: forms.Form | None = None,
 ) -> Body:
-    """`raw_digest` is the SHA-256 of `raw`, and `parts` its multipart form, if the caller has them already."""
+    """Raises TooMuchWork if the job would take longer than parsing `time_for` bytes of plain JSON.
+
+    `raw_digest` is the SHA-256 of `raw`, and `parts` is its multipart form. Pass them if they are already known.
+    """
     if len(raw) > rules.decompressed and is_opaque(rules, content_type, encoding, len(raw)):
         return as_bytes(raw_digest or sha256(raw).digest())
     plain = _decoded(rules, raw, encoding, time_for) if encoding else raw
@@ -66,12 +70,11 @@ def read_body(
     kind = media_kind(content_type) if rules.parse == "auto" else rules.parse
     if rules.reader and kind == "bytes":
         kind = "json"  # many clients send it as text/plain
-    # These are read in Python, not in C.
-    is_slow = kind == "form" or rules.fields or rules.ignore or rules.notes or rules.key_sources
-    if len(plain) > (time_for // 4 if is_slow else time_for) and (kind != "bytes" or rules.key_sources):
+    is_large = len(plain) > time_for // _SLOWER
+    if is_large and (kind != "bytes" or rules.key_sources) and (len(plain) > time_for or _is_slow(rules, kind)):
         raise TooMuchWork
     if kind == "form" and plain[:64].lstrip()[:1] in (b"{", b"["):
-        # JSON under curl's default type: to a backend that reads it so, `+` is no space.
+        # This is JSON sent with curl's default type. Read as a form, bodies with `+` and with a space would match.
         kind = "json" if rules.reader else "bytes"
     document: Any = None
     canonical = b""
@@ -82,6 +85,8 @@ def read_body(
             document = _form(rules, kind, content_type, plain) if parts is None else parts
             canonical = exact_json.encode(document)
     except NotCanonical:
+        if is_large and rules.key_sources:  # the search for the key parses it several more times
+            raise TooMuchWork from None
         kind = "bytes"
     body = Body(b"")
     if rules.key_sources:
@@ -123,8 +128,17 @@ def is_opaque(rules: BodyRules, content_type: bytes, encoding: bytes, size: int)
     return kind == "bytes" or (size > rules.decompressed and not must_parse)
 
 
+def _is_slow(rules: BodyRules, kind: str) -> bool:
+    """Forms and paths are read in Python. Only a path that names one value in parsed JSON costs next to nothing."""
+    if kind == "form":
+        return True
+    key_paths = [path for place, path in rules.key_sources if place == "json"]
+    paths = [*rules.fields, *rules.ignore, *dict(rules.notes).values(), *key_paths]
+    return any(kind != "json" or not json_paths.compile_path(path).singular_query() for path in paths)
+
+
 def _decoded(rules: BodyRules, raw: bytes, encoding: bytes, time_for: int) -> bytes | None:
-    """None if it expands past the limit, and the route can do without it."""
+    """None if the body decompresses past the limit and the route can compare the compressed bytes instead."""
     if len(raw) > time_for:
         raise TooMuchWork
     try:
@@ -180,7 +194,7 @@ def _key_values(
             values = list(exact_json.select(document, [name]).values())
     except NotCanonical:
         readings = exact_json.lenient_readings(plain, rules.json_depth) if place == "json" else []
-        values = [value for reading in readings for value in exact_json.compile_path(name).find(reading).values()]
+        values = [node.value for reading in readings for node in json_paths.follow(reading, name)]
     return [_key_text(value) for value in values if value is not None]
 
 
@@ -208,7 +222,7 @@ def _narrow_json(rules: BodyRules, document: Any) -> Any:
     if rules.fields:
         selected = exact_json.select(document, rules.fields)
         return [(location, selected[location]) for location in sorted(selected, key=repr)]
-    exact_json.remove(document, exact_json.select(document, rules.ignore))
+    exact_json.remove(document, rules.ignore)
     return document
 
 
@@ -230,12 +244,12 @@ def _field_digests(document: Any) -> dict[str, bytes]:
 
 
 def is_a_name(text: str) -> bool:
-    """Names are logged, and data can stand where a name should: a map by email, or JSON sent as a form."""
+    """Whether a field's name is safe to log. Some names are data, such as the keys of a map by email address."""
     return bool(re.fullmatch(r"[A-Za-z_$@][A-Za-z0-9_.\[\]-]{0,39}", text)) and len(re.findall("[0-9]", text)) < 4
 
 
 def _leaves(value: Any, location: Location, depth: int) -> Iterator[tuple[Location, Any]]:
-    """In a fixed order, so that two bodies are cut off at the same place."""
+    """The order is fixed, so that taking only the first ones gives the same fields for two bodies."""
     if isinstance(value, dict) and value and depth:
         for name in sorted(value, key=str):
             yield from _leaves(value[name], (*location, *(name if isinstance(name, tuple) else [name])), depth - 1)

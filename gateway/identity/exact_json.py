@@ -4,24 +4,24 @@ import codecs
 import gc
 import json
 import re
-from collections.abc import Iterable
-from functools import cache, partial
+from collections.abc import Callable, Iterable
+from functools import cache
 from typing import Any
 
-import jsonpath_rfc9535
 import msgspec
 
+from gateway.identity.json_paths import Location as Location
+from gateway.identity.json_paths import Node, follow, node_at
 from gateway.problems import Problem
 
-Location = tuple[str | int, ...]
-
 PLAIN_DIGITS = 31  # longer integers are written with an exponent, so that 1e999 stays short
+_LEAST_LONG_INTEGER = 10**PLAIN_DIGITS
 _DIGITS_AS_ZERO = bytes(48 if 48 <= byte <= 57 else 32 for byte in range(256))
 _LONG_RUN = b"0" * (PLAIN_DIGITS + 1)
+_MAY_ESCAPE_A_COLON = re.compile(rb"\\u003")
 _ESCAPED_COLON = re.compile(rb"\\u003[aA]")
 
 encode = msgspec.json.Encoder(order="sorted").encode
-compile_path = cache(jsonpath_rfc9535.compile)
 
 
 class NotCanonical(Exception):
@@ -42,10 +42,9 @@ def parse(body: bytes, max_depth: int = 100, max_number: int = 1000) -> tuple[An
     if len(body) > 2 * max_depth:
         _check_depth(document, max_depth)
     if body.translate(_DIGITS_AS_ZERO).find(_LONG_RUN) >= 0:
-        document = _shorten_integers(document, max_number)
+        document = _shorten_integers(document, _number_reader(max_number))
     canonical = encode(document)
-    # The decoder drops a repeated member in silence, and with it at least one colon.
-    if body.count(b":") != canonical.count(b":") if body.find(b"\\u003") < 0 else _colons(body) != _colons(canonical):
+    if _lost_a_member(body, canonical):
         del document, canonical
         _check_depth_with_repeats(body, max_depth)
         raise NotCanonical
@@ -53,7 +52,7 @@ def parse(body: bytes, max_depth: int = 100, max_number: int = 1000) -> tuple[An
 
 
 def lenient_readings(body: bytes, max_depth: int) -> list[Any]:
-    """What backends may make of JSON that is not canonical: the last of a repeated member, or the first."""
+    """The two ways in which backends read JSON with a repeated member: the last one wins, or the first one does."""
     try:
         readings = [json.loads(body), json.loads(body, object_pairs_hook=lambda members: dict(reversed(members)))]
     except ValueError:
@@ -66,36 +65,35 @@ def lenient_readings(body: bytes, max_depth: int) -> list[Any]:
 
 
 def select(document: Any, paths: Iterable[str]) -> dict[Location, Any]:
-    """What the paths select, by location."""
-    found: dict[Location, Any] = {}
-    for path in paths:
-        if "?" not in path:
-            for node in compile_path(path).finditer(document):
-                found[node.location] = node.value
-            continue
-        # A filter needs numbers that it can compare; the values are still taken from the exact document.
-        for node in compile_path(path).finditer(json.loads(encode(document))):
-            found[node.location] = at(document, node.location)
-    return found
+    """The values that the paths select, by location."""
+    return {node.location: node.value for node in _nodes(document, paths)}
 
 
-def at(document: Any, location: Location) -> Any:
-    for step in location:
-        document = document[step]
-    return document
-
-
-def remove(document: Any, locations: Iterable[Location]) -> None:
-    # Every parent is found before anything is removed, since a removal moves what comes after it.
-    places = [(at(document, location[:-1]), location[-1]) for location in locations]
-    doomed: dict[int, tuple[list[Any], set[int]]] = {}
-    for parent, step in places:
+def remove(document: Any, paths: Iterable[str]) -> None:
+    """Removes the values that the paths select."""
+    # Find them all first: removing an item of an array changes the indexes of the items after it.
+    arrays: dict[int, tuple[list[Any], set[int]]] = {}
+    for node in _nodes(document, paths):
+        step = node.location[-1]
         if isinstance(step, str):
-            parent.pop(step, None)
+            node.container.pop(step, None)
         else:
-            doomed.setdefault(id(parent), (parent, set()))[1].add(step % len(parent))
-    for items, indexes in doomed.values():
+            arrays.setdefault(id(node.container), (node.container, set()))[1].add(step)
+    for items, indexes in arrays.values():
         items[:] = [item for index, item in enumerate(items) if index not in indexes]
+
+
+def _nodes(document: Any, paths: Iterable[str]) -> list[Node]:
+    nodes: list[Node] = []
+    comparable = None
+    for path in paths:
+        if "?" in path:
+            # A filter cannot compare Raw numbers. It runs on a copy with floats, and only the locations are used.
+            comparable = comparable or json.loads(encode(document))
+            nodes += [node_at(document, node.location) for node in follow(comparable, path)]
+        else:
+            nodes += follow(document, path)
+    return nodes
 
 
 def as_text(value: Any) -> str:
@@ -111,46 +109,53 @@ def as_text(value: Any) -> str:
 
 @cache
 def _decoder(max_number: int) -> msgspec.json.Decoder[Any]:
-    return msgspec.json.Decoder(float_hook=partial(_number, max_number))
+    return msgspec.json.Decoder(float_hook=_number_reader(max_number))
 
 
-def _number(max_number: int, text: str) -> int | msgspec.Raw:
-    if len(text) > max_number:
-        raise _too_long(max_number)
-    whole, _, fraction = text.partition(".")
-    exponent = 0
-    if not fraction.isdigit():
-        mantissa, _, power = text.lower().partition("e")
-        (whole, _, fraction), exponent = mantissa.partition("."), int(power or 0)
-    digits = (whole + fraction).rstrip("0")
-    exponent += len(whole) - len(digits)
-    if not (digits := digits.lstrip("-0")):
-        return 0
-    sign = "-" if text[0] == "-" else ""
-    if 0 <= exponent <= PLAIN_DIGITS - len(digits):
-        return int(sign + digits + "0" * exponent)
-    return msgspec.Raw(f"{sign}{digits}e{exponent}".encode())
+def _number_reader(max_number: int) -> Callable[[str], int | msgspec.Raw]:
+    """A closure is quicker to call than a partial, and this is called for every decimal in a body."""
+
+    def read(text: str) -> int | msgspec.Raw:
+        """`12.50` becomes Raw `125e-1`, and `1.2e3` becomes the int 1200."""
+        if len(text) > max_number:
+            raise _too_long(max_number)
+        exponent = 0
+        if "e" in text or "E" in text:
+            text, _, power = text.lower().partition("e")
+            exponent = int(power)
+        whole, _, fraction = text.partition(".")
+        digits = (whole + fraction).rstrip("0")  # with the sign
+        exponent += len(whole) - len(digits)
+        if whole in {"0", "-0"}:  # JSON allows leading zeros in no other case
+            if not (digits := digits.lstrip("-0")):
+                return 0
+            digits = whole[:-1] + digits
+        if exponent >= 0 and exponent + len(digits.lstrip("-")) <= PLAIN_DIGITS:
+            return int(digits + "0" * exponent)
+        return msgspec.Raw(f"{digits}e{exponent}")
+
+    return read
 
 
-def _shorten_integers(value: Any, max_number: int) -> Any:
+def _shorten_integers(value: Any, read_number: Callable[[str], Any]) -> Any:
     if isinstance(value, dict):
-        return {name: _shorten_integers(member, max_number) for name, member in value.items()}
+        return {name: _shorten_integers(member, read_number) for name, member in value.items()}
     if isinstance(value, list):
-        return [_shorten_integers(item, max_number) for item in value]
-    return _number(max_number, str(value)) if type(value) is int and abs(value) >= 10**PLAIN_DIGITS else value
+        return [_shorten_integers(item, read_number) for item in value]
+    return read_number(str(value)) if type(value) is int and abs(value) >= _LEAST_LONG_INTEGER else value
 
 
 def _check_depth(document: Any, max_depth: int) -> None:
     level = [document]
     for _ in range(max_depth):
-        if not (level := gc.get_referents(*level)):  # the members of all its objects and arrays, gathered in C
+        if not (level := gc.get_referents(*level)):  # the values one level deeper, collected in C
             return
     if any(isinstance(value, dict | list) for value in level):
         raise _too_deep(max_depth)
 
 
 def _check_depth_with_repeats(body: bytes, max_depth: int) -> None:
-    """A member that the decoder has dropped still reaches the backend."""
+    """Also checks the repeated members that the decoder dropped, because the backend receives them too."""
     if body.count(b"{") + body.count(b"[") > max_depth:
         try:
             shape = json.loads(body, object_pairs_hook=lambda members: [value for _, value in members], parse_int=len)
@@ -159,8 +164,12 @@ def _check_depth_with_repeats(body: bytes, max_depth: int) -> None:
         _check_depth(shape, max_depth)
 
 
-def _colons(text: bytes) -> int:
-    return text.count(b":") + len(_ESCAPED_COLON.findall(text))
+def _lost_a_member(body: bytes, canonical: bytes) -> bool:
+    """The decoder silently keeps only the last of a repeated member. Each one that it drops takes a colon with it."""
+    lost = body.count(b":") - canonical.count(b":")
+    if _MAY_ESCAPE_A_COLON.search(body):
+        lost += len(_ESCAPED_COLON.findall(body)) - len(_ESCAPED_COLON.findall(canonical))
+    return lost != 0
 
 
 def _too_deep(max_depth: int) -> Problem:

@@ -61,7 +61,7 @@ def selected_names(form: Form, paths: Iterable[str]) -> set[str]:
 def without(form: Form, paths: Iterable[str]) -> Form:
     """A path that selects one of a name's values leaves the others."""
     names = _bracketed_names(form, paths)
-    exact_json.remove(form, exact_json.select(form, paths))
+    exact_json.remove(form, paths)
     return {name: value for name, value in form.items() if name not in names}
 
 

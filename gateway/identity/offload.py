@@ -18,6 +18,7 @@ from multiprocessing.reduction import recv_handle, send_handle
 from pathlib import Path
 
 from gateway.identity.body import Body, BodyRules, TooMuchWork, read_body
+from gateway.identity.json_paths import compile_path
 from gateway.identity.spool import Spool
 from gateway.identity.spooled import read_file
 from gateway.problems import Problem
@@ -140,6 +141,7 @@ def serve() -> None:
         at_rest = int(Path("/proc/self/statm").read_text().split()[5]) * resource.getpagesize()
         Path("/proc/self/oom_score_adj").write_text("1000")  # if the machine runs out, take this and not a worker
     os.nice(5)  # requests that need no helper come first
+    compile_path("$")  # imports the library now, before a memory limit applies
     gc.freeze()
     gc.disable()  # collecting while a document grows doubles the time
     pipe = Connection(0)
