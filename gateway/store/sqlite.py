@@ -7,7 +7,6 @@ import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
-from pathlib import Path
 from typing import Any, TypeVar
 
 import apsw
@@ -26,6 +25,7 @@ from gateway.store.contract import (
     Unusable,
     Write,
 )
+from gateway.store.sqlite_files import REPLACED, OpenFiles, missing
 from gateway.store.sqlite_space import Space
 
 T = TypeVar("T")
@@ -54,7 +54,6 @@ _PURGE_SECONDS = 0.3
 _LOW_DISK = 128 << 20
 _FEWEST_PAGES, _ANY_PAGES = 8, 2**31 - 1
 _CHECK_FILE = "Check the file, its folder and the disk."
-_REPLACED = "the store's file was deleted or replaced while in use"
 
 
 def _now() -> int:
@@ -68,17 +67,6 @@ def _wrote_nothing(error: Exception) -> bool:
     return isinstance(error, apsw.BusyError | apsw.FullError | apsw.ReadOnlyError)
 
 
-def _missing(path: Path, *, was_deleted: bool) -> Finding:
-    if was_deleted:
-        return Finding("error", "data loss", f"the store {path} has been deleted", "Restore it, then restart.")
-    folder = next(parent for parent in path.parents if os.path.exists(parent))
-    if folder.is_dir() and os.access(folder, os.W_OK | os.X_OK):
-        fix = "`idemgw serve` creates it. If a gateway has run before, check -c and `store`."
-        return Finding("unknown", "connection", f"there is no store at {path} yet", fix)
-    text = f"there is no store at {path}, and this user cannot create one in {folder}"
-    return Finding("error", "connection", text, "Point `store` at a folder that the gateway can write to.")
-
-
 class SqliteStore(BatchingStore):
     def __init__(self, settings: StoreSettings, namespace: str, observer: Observer) -> None:
         assert settings.sqlite_path
@@ -89,14 +77,14 @@ class SqliteStore(BatchingStore):
         self._observer = observer
         self._thread = ThreadPoolExecutor(1, "sqlite")
         self._serving = self._alarmed = self._closed = False
-        self._inode = 0
+        self._files = OpenFiles()
         self._db: apsw.Connection
 
     async def open(self, *, serving: bool, may_create: bool = True) -> None:
         self._serving = serving
         may_create = serving and may_create
         if not (os.path.exists(self._path) or may_create):
-            raise Unusable(_missing(self._path, was_deleted=serving))
+            raise Unusable(missing(self._path, was_deleted=serving))
         try:
             await self._call(self._connect, may_create)
         except StoreError as error:
@@ -120,7 +108,7 @@ class SqliteStore(BatchingStore):
         except (apsw.Error, OSError) as error:
             reason = error.strerror if isinstance(error, OSError) else error
             if isinstance(error, apsw.IOError) and not self._path.exists():
-                reason = _REPLACED
+                reason = REPLACED.text
             raise StoreError(f"SQLite store {self._path}: {reason}", maybe_written=not _wrote_nothing(error)) from None
 
     async def list_open(self, after: Position, until: int | None, limit: int) -> list[Position]:
@@ -155,11 +143,11 @@ class SqliteStore(BatchingStore):
     async def check(self) -> Health:
         started = time.monotonic()
         try:
-            if await self._call(self._is_replaced):
+            if await self._call(self._files.is_any_replaced):
                 if not self._alarmed:
                     self._alarmed = True
                     self._observer.store_lost_records()
-                return Health(True, 0, [Finding("error", "data loss", _REPLACED, "Restore the file, then restart.")])
+                return Health(True, 0, [REPLACED])
             expired = await self._query("SELECT 1 FROM records WHERE expires_at <= ? LIMIT 1", (_now(),))
             seconds, more = time.monotonic() - started, bool(expired) and self._serving
             while more and time.monotonic() - started < _PURGE_SECONDS:  # in steps, between which requests have a turn
@@ -195,7 +183,7 @@ class SqliteStore(BatchingStore):
             self._path.touch(mode=0o600)  # records hold answers
         if self._serving:
             self._space.drop_ballast_if_full()  # opening needs some room too
-        self._inode = self._path.stat().st_ino
+        self._files.watch(str(self._path))
         self._db = db = apsw.Connection(str(self._path), apsw.SQLITE_OPEN_READWRITE)
         db.set_busy_timeout(int(self._timeout * 1000))
         if self._serving and db.readonly("main"):  # SQLite opens a write-protected file for reading, without an error
@@ -208,6 +196,8 @@ class SqliteStore(BatchingStore):
         if db.pragma("user_version") != 1:
             raise StoreError(f"{self._path} was written by a newer release; upgrade the gateway")
         self._use_wal()
+        db.execute(is_new).fetchall()  # the first read opens the log and its index
+        self._files.watch(db.filename_wal, f"{db.filename}-shm")
         db.pragma("synchronous", "FULL")  # NORMAL can lose a claim on power loss
         db.pragma("fullfsync", "ON")  # on macOS, a plain sync leaves the data in the drive's cache
         db.pragma("secure_delete", "ON")  # a redacted answer must not linger in free pages
@@ -224,12 +214,6 @@ class SqliteStore(BatchingStore):
                 if time.monotonic() > give_up_at:
                     raise
                 time.sleep(0.02)
-
-    def _is_replaced(self) -> bool:
-        try:
-            return os.stat(self._path).st_ino != self._inode
-        except FileNotFoundError:
-            return True
 
     def _transaction(self, work: Callable[[], T], begin: str = "BEGIN IMMEDIATE") -> T:
         self._db.execute(begin)  # a deferred one that turns into a write would fail without waiting
@@ -270,7 +254,7 @@ class SqliteStore(BatchingStore):
     def _apply(self, batch: list[Operation]) -> list[Seen | str]:
         """A result that is text says why a write was refused."""
         writes = [operation.write for operation in batch if operation.write.version]
-        refusal = _REPLACED if self._is_replaced() else ""
+        refusal = REPLACED.text if self._files.is_any_replaced() else ""
         tries = [True, False] if any(write.claim for write in writes) else [False]
         for takes_claims in tries if writes and not refusal else []:
             try:

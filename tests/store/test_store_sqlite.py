@@ -106,6 +106,22 @@ async def test_a_file_that_is_deleted_or_replaced_raises_the_alarm_and_takes_no_
         assert alarms.count == 1
 
 
+@pytest.mark.parametrize("suffix", ["-wal", "-shm"])
+async def test_a_deleted_log_stops_claims_and_a_restart_keeps_every_record(tmp_path, suffix):
+    """A claim in a deleted log would not outlive a crash."""
+    alarms, old = Alarms(), urandom(16)
+    async with opened(tmp_path, SECTION, observer=alarms) as store:
+        await put(store, old, b"answer")
+        (tmp_path / f"idemgw.db{suffix}").unlink()
+        with pytest.raises(StoreError, match="deleted or replaced"):
+            await put(store, urandom(16), claim=True)
+        assert (await store.read(old)).data == b"answer"
+        assert not (await store.check()).accepts_claims and alarms.count == 1
+    async with opened(tmp_path, SECTION) as store:
+        assert (await store.read(old)).data == b"answer"
+        assert (await put(store, urandom(16), claim=True)).swapped
+
+
 @pytest.mark.parametrize(
     ("sql", "words"),
     [
