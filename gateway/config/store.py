@@ -80,14 +80,14 @@ def _store_url(secret: SecretStr, info: ValidationInfo) -> SecretStr:
 
 
 class Password(SecretStr):
-    """Its file may be rewritten at any time, as for short-lived tokens. That is no change of settings."""
+    """A password whose file may be rewritten at any time, as for short-lived tokens. That needs no reload."""
 
     def __init__(self, text: str, file: Path | None = None) -> None:
         super().__init__(text)
         self._file, self._latest = file, text
 
     def current(self) -> str:
-        """While the file is missing or empty, the last one that it held."""
+        """The password in the file. While the file is missing or empty, the last password that was read."""
         if self._file:
             with contextlib.suppress(OSError, UnicodeDecodeError):
                 self._latest = self._file.read_text("utf-8-sig").strip() or self._latest
@@ -183,7 +183,7 @@ class StoreSettings(Section):
 
     @property
     def location(self) -> str:
-        """The store's address, fit to be shown."""
+        """The store's address without the login, so it is safe to show."""
         if self.sqlite_path:
             return f"{SQLITE}{self.sqlite_path}"
         url = urlsplit(self.url.get_secret_value())

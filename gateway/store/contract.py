@@ -20,7 +20,7 @@ class StoreError(Exception):
 
 
 class Seen(msgspec.Struct, frozen=True, gc=False):
-    """The result of a read or a swap. `data` is what is there, unless the swap has just put it there."""
+    """The result of a read or a swap. `data` is the stored data. A swap that wrote does not return it."""
 
     now: int
     swapped: bool = False
@@ -29,13 +29,13 @@ class Seen(msgspec.Struct, frozen=True, gc=False):
     data: bytes | None = None
     """None if there is no record, or if it is larger than was asked for."""
     size: int = 0
-    """The length of the data that is there, whether or not it was sent."""
+    """The length of the stored data, also when `data` is left out."""
 
 
 class Write(msgspec.Struct, frozen=True, kw_only=True, gc=False):
     id: bytes
     expected: bytes
-    """The version that must be there."""
+    """The write happens only if the stored record has this version."""
     version: bytes
     data: bytes
     indexed: bool
@@ -102,17 +102,17 @@ class Store(abc.ABC):
 
     @abc.abstractmethod
     def swap(self, write: Write) -> Awaitable[Seen]:
-        """Writes if the stored version is `expected`, or already `version`. Otherwise it is a `read`."""
+        """Writes if the stored version is `expected`, or is already `version` (a resend). Otherwise it only reads."""
 
     async def now(self) -> int:
         return (await self.read(bytes(16))).now
 
     async def erase_overwritten(self) -> None:  # noqa: B027
-        """Removes the copies of overwritten data that are within the gateway's reach. It follows a redaction."""
+        """Called after a redaction. Removes old copies of overwritten data, where the store allows that."""
 
     @abc.abstractmethod
     async def open(self, *, serving: bool, may_create: bool = True) -> None:
-        """Only a gateway that is serving creates a store, or insists that it is fit for claims.
+        """Only a serving gateway creates a missing store, and refuses one that is unsafe for claims.
 
         A process that joins a running gateway may not create one: an empty store would run every retry again.
         """
@@ -137,4 +137,4 @@ class Store(abc.ABC):
 
     @abc.abstractmethod
     async def check(self) -> Health:
-        """Looks the store over and does its upkeep. A serving gateway calls this every second. Never raises."""
+        """Checks the store and deletes expired records. A serving gateway calls this every second. Never raises."""

@@ -95,7 +95,7 @@ class SqliteStore(BatchingStore):
         self._closed = True
         if self._batcher:
             await self._batcher.close()
-            with contextlib.suppress(apsw.Error):  # what a full disk keeps in the log is safe there
+            with contextlib.suppress(apsw.Error):  # on a full disk the last checkpoint fails, and the log is kept
                 self._thread.submit(self._db.close).result()
             self._batcher = None
         self._thread.shutdown()
@@ -150,7 +150,7 @@ class SqliteStore(BatchingStore):
                 return Health(True, 0, [REPLACED])
             expired = await self._query("SELECT 1 FROM records WHERE expires_at <= ? LIMIT 1", (_now(),))
             seconds, more = time.monotonic() - started, bool(expired) and self._serving
-            while more and time.monotonic() - started < _PURGE_SECONDS:  # in steps, between which requests have a turn
+            while more and time.monotonic() - started < _PURGE_SECONDS:  # requests are served between the steps
                 more = await self._call(self._purge)
             space = await self._call(self._check_space)
         except StoreError as error:
@@ -180,7 +180,7 @@ class SqliteStore(BatchingStore):
     def _connect(self, may_create: bool) -> None:
         if may_create and not self._path.exists():
             self._path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-            self._path.touch(mode=0o600)  # records hold answers
+            self._path.touch(mode=0o600)  # records hold the callers' answers
         if self._serving:
             self._space.drop_ballast_if_full()  # opening needs some room too
         self._files.watch(str(self._path))
@@ -204,7 +204,7 @@ class SqliteStore(BatchingStore):
         db.pragma("journal_size_limit", 64 << 20)
 
     def _use_wal(self) -> None:
-        """This change does not wait for locks by itself, and gateways may start together."""
+        """Gateways may start together, and SQLite ignores the busy timeout when it changes the journal mode."""
         give_up_at = time.monotonic() + self._timeout
         while True:
             try:
@@ -216,7 +216,7 @@ class SqliteStore(BatchingStore):
                 time.sleep(0.02)
 
     def _transaction(self, work: Callable[[], T], begin: str = "BEGIN IMMEDIATE") -> T:
-        self._db.execute(begin)  # a deferred one that turns into a write would fail without waiting
+        self._db.execute(begin)  # a plain BEGIN that later writes would fail without waiting for the lock
         try:
             result = work()
             self._db.execute("COMMIT")
@@ -226,12 +226,12 @@ class SqliteStore(BatchingStore):
                 self._db.execute("ROLLBACK")
 
     def _purge(self) -> bool:
-        """Whether there may be more."""
+        """Deletes some expired rows. Returns whether more may be left."""
         self._space.drop_ballast_if_full()
         return self._transaction(self._delete_expired)
 
     def _delete_expired(self) -> bool:
-        """Deleted bytes are overwritten, so it is they that take the time."""
+        """One step is limited by bytes as well as by rows, because SQLite overwrites what it deletes."""
         self._db.pragma("max_page_count", _ANY_PAGES)
         find = "SELECT rowid, length(data) FROM records WHERE expires_at <= ? LIMIT ?"
         rows: list[Any] = self._db.execute(find, (_now(), _PURGED_AT_ONCE)).fetchall()
@@ -252,7 +252,10 @@ class SqliteStore(BatchingStore):
         return again
 
     def _apply(self, batch: list[Operation]) -> list[Seen | str]:
-        """A result that is text says why a write was refused."""
+        """Runs the batch. If the disk is full, it tries again without the claims, and then without any write.
+
+        A result that is text says why a write was refused.
+        """
         writes = [operation.write for operation in batch if operation.write.version]
         refusal = REPLACED.text if self._files.is_any_replaced() else ""
         tries = [True, False] if any(write.claim for write in writes) else [False]

@@ -1,7 +1,7 @@
 """Keeps enough of the disk free for SQLite to delete rows, which it can only do by writing to its log first.
 
-The database stops growing before the disk is full, and then lives on the pages that expired rows leave. For a disk
-that other programs fill, a ballast file holds some space that can be given back.
+The database stops growing before the disk is full, and then reuses the pages of expired rows. Other programs may
+still fill the disk. For that case a ballast file reserves some space, and is deleted when the space is needed.
 """
 
 import contextlib
@@ -40,5 +40,6 @@ class Space:
             self._ballast.unlink(missing_ok=True)
 
     def _measure(self) -> tuple[int, int]:
+        """The bytes that are free, and the bytes to keep in reserve."""
         disk = shutil.disk_usage(self._database.parent)
         return disk.free, min(_MOST_SPARE, disk.total // 8)

@@ -84,11 +84,11 @@ class Connection:
             return await self._run(work, self._timeout)
 
     def suspect(self) -> None:
-        """The address may name another server by now, so a call will soon connect anew."""
+        """Makes one of the next calls reconnect, because the address may lead to another server by now."""
         self._is_suspect = True
 
     def cut(self) -> None:
-        """Ends the call under way. It is not cancelled, since that would also end its wait for the standby."""
+        """Ends the current call by closing its socket. A cancel request would end the commit's wait for the standby."""
         if self._session:
             with (
                 contextlib.suppress(psycopg.Error, OSError),
@@ -124,7 +124,7 @@ class Connection:
             if session.closed or not error.sqlstate:
                 await self._hang_up()
                 raise Disconnected(text, maybe_written=True)
-            if self._doubt or isinstance(error, psycopg.errors.QueryCanceled):  # it may have come after the commit
+            if self._doubt or isinstance(error, psycopg.errors.QueryCanceled):  # it may have been committed
                 raise StoreError(text, maybe_written=True)
             raise RolledBack(text)
 
@@ -145,14 +145,14 @@ class Connection:
             return self._session
         if not self._connecting and time.monotonic() - self._failed_at > _RETRY_PAUSE:
             self._tried_at, self._connecting = time.monotonic(), asyncio.create_task(self._connect())
-        if self._connecting:  # it goes on without the caller, because it may have several hosts to try
+        if self._connecting:  # the attempt continues after the caller gives up, as it may have more hosts to try
             await asyncio.wait([self._connecting], timeout=self._tried_at + self._timeout - time.monotonic())
         if self._session:
             return self._session
         raise StoreError(f"{self.name} did not accept a connection in time" if self._connecting else self._failure)
 
     async def wait_until_connected(self) -> None:
-        """For start-up, which has the time to try every host."""
+        """Waits until every host has been tried, however long that takes. Only the start does this."""
         with contextlib.suppress(StoreError):
             await self._connected()
         if self._connecting:
@@ -193,6 +193,6 @@ def _milliseconds(seconds: float) -> int:
 
 
 def _describe(error: Exception) -> str:
-    """On one line, and without the server's details, which can quote a row."""
+    """The error's text on one line. The server's details are left out, because they can quote a row."""
     primary = error.diag.message_primary if isinstance(error, psycopg.Error) else None
     return " ".join((primary or str(error)).split())

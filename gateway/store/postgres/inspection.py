@@ -7,7 +7,7 @@ from typing import NamedTuple
 from gateway.store.contract import Finding
 from gateway.store.postgres.connection import Connection
 
-# It reads only the catalogue, so that a lock on the table does not hide the rest.
+# It reads only the catalogue, so it still answers while the table is locked.
 _FACTS = """
     SELECT pg_is_in_recovery(), current_setting('transaction_read_only')::boolean, current_setting('fsync')::boolean,
         current_setting('synchronous_standby_names'),
@@ -58,7 +58,7 @@ async def inspect(connection: Connection, timeout: float) -> Facts:
 
 
 def findings(facts: Facts, name: str) -> list[Finding]:
-    """An error comes before what follows from it."""
+    """Causes come before their effects, because a refusal quotes only the first error."""
     if facts.is_standby:
         fix = "Name the primary in `store`, or list every server: postgresql://HOST1,HOST2/DATABASE."
         return [Finding("error", "role", f"{name} is a standby", fix)]

@@ -31,7 +31,7 @@ class LossDetector:
         return self.has_news or time.monotonic() < self._reopens_at
 
     def missed(self, marker: bytes | None) -> None:
-        """An earlier marker proves nothing, because another call may have deleted it meanwhile."""
+        """Only the latest marker shows a loss. The other lane may have deleted an earlier one on purpose."""
         if marker == self.latest and not self.has_news:
             self.has_news = True
             self.alarm()
@@ -43,7 +43,7 @@ class LossDetector:
         self.latest, self._marked_at, self.has_news = marker, time.monotonic(), False
 
     def observe(self, now: int, closed_until: int) -> None:
-        """The quarantine is a row of the table, so it binds every gateway."""
+        """The quarantine is a row of the table, so every gateway sees it."""
         before, self._closed_until = self._closed_until, closed_until
         if closed_until != before:
             self._reopens_at = time.monotonic() + (closed_until - now) / 1000

@@ -40,8 +40,8 @@ _SCAN = """
     SELECT id FROM idemgw.records WHERE namespace = %(namespace)s AND id > %(id)s AND length(id) = 16
     ORDER BY id LIMIT %(limit)s
 """
-# It passes over rows that others have locked, and holds its own for a few milliseconds. An expired row is absent
-# whether or not it is deleted, so the commit waits for nothing.
+# This skips rows that others have locked, and holds its own locks for a few milliseconds. An expired row counts as
+# absent even if its deletion is lost, so the commit does not wait for the disk or a standby.
 _PURGE = """
     SET LOCAL synchronous_commit = off;
     SET LOCAL enable_seqscan = off;
@@ -80,7 +80,7 @@ class PostgresStore(BatchingStore):
         except StoreError as error:
             raise Unusable(Finding("error", "connection", str(error), _CONNECTION_FIX)) from None
         for finding in findings(facts, self._queries.name):
-            # A standby may come back at any moment. The other faults wait for a person.
+            # A missing standby does not stop the start, as it may come back by itself. Other faults need a person.
             is_fatal = finding.level == "error" and finding.topic != "replicas"
             if is_fatal and (serving or facts.is_standby or not facts.has_table):
                 raise Unusable(finding)
@@ -99,7 +99,7 @@ class PostgresStore(BatchingStore):
             fix = "`idemgw serve` creates it. If a gateway has run before, check -c and `store`."
             raise Unusable(Finding("unknown", "connection", f"{name} has no table idemgw.records", fix))
         script = files(__package__).joinpath("schema.sql").read_text()
-        try:  # a table that was restored alone lacks its routines
+        try:  # this also adds the routines to a table that was restored without them
             await self._queries.query(_CREATE.format(script=script, repair=facts.has_table))
         except RolledBack as error:
             fix = "Have an administrator run CREATE SCHEMA idemgw AUTHORIZATION USER, with the gateway's user for USER."
@@ -152,10 +152,10 @@ class PostgresStore(BatchingStore):
         try:
             found = await self._inspect()
             started = time.monotonic()
-            await self.now()  # any call looks for the marker
+            await self.now()  # each call checks that the marker is still there
             seconds = time.monotonic() - started
             if self._losses.has_news:
-                await self.now()  # and the next one starts the quarantine
+                await self.now()  # the call after a loss starts the quarantine
         except StoreError as error:
             if any(finding.level == "error" for finding in found):
                 return Health(False, 0, found)
@@ -166,11 +166,11 @@ class PostgresStore(BatchingStore):
         return Health(True, seconds, found)
 
     async def _inspect(self) -> list[Finding]:
-        """Tells the lanes what they may send."""
+        """Inspects the server, and tells the lanes whether they may send claims, or any call at all."""
         lanes, why_no_calls = (self._small, self._large), ""
         try:
             facts = await inspect(self._queries, self._timeout)
-        except NoAnswer as error:  # requests need not each wait to find this out, and a large value would wait long
+        except NoAnswer as error:  # fail all calls now, so that none has to wait for its own timeout
             why_no_calls = str(error)
             for lane in lanes:
                 lane.connection.cut()
@@ -185,7 +185,7 @@ class PostgresStore(BatchingStore):
                 self._losses.alarm()
         faults = [finding.text for finding in found if finding.level == "error"]
         self._small.why_no_claims = self._large.why_no_claims = faults[0] if faults else ""
-        if faults:  # a failover may have left this server behind
+        if faults:  # after a failover, this server may no longer be the primary
             for connection in self._connections:
                 connection.suspect()
         return found

@@ -42,7 +42,7 @@ class _Request(msgspec.Struct, frozen=True, kw_only=True, gc=False):
     may_write: bool
     may_claim: bool
     watched: bytes | None
-    """The marker that must be there."""
+    """The marker of this process's last write. If it is missing, records have been lost."""
     marker: bytes | None
     """The marker to leave if anything is written."""
     must_mark: bool
@@ -93,7 +93,7 @@ class Lane:
         try:
             try:
                 return await self._swap(batch, why_no_writes="")
-            except RolledBack as error:  # it may be full or read-only, and replays need no write
+            except RolledBack as error:  # the server may be full or read-only, so try again with reads alone
                 self.connection.suspect()
                 why_no_writes = str(error)
             return await self._swap(batch, why_no_writes)
@@ -128,7 +128,7 @@ class Lane:
             elif result.outcome == "swapped":
                 operation.settle(Seen(now, True, operation.write.version, now))
             elif result.outcome != "refused":
-                # A rival may have written it after this call had looked at the clock.
+                # Another gateway may have written the record after this call read the clock.
                 seen = Seen(max(now, result.written_at), False, result.version, result.written_at, data, result.size)
                 if not operation.settle(seen):
                     again.append(operation)

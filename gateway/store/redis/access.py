@@ -56,7 +56,7 @@ class _TlsConnection(SSLConnection):
 
 
 class _Tls(RedisSSLContext):
-    """redis-py's own would trust the system's CAs beside `store.ca`."""
+    """redis-py's own context would trust the system's CAs as well as `store.ca`."""
 
     def __init__(self, settings: StoreSettings) -> None:
         super().__init__()
@@ -107,7 +107,7 @@ _NOT_PINNED = "the server's certificate is not in the pinned file"
 
 
 class _PinnedSession(ssl.SSLObject):
-    """No name is checked, so a certificate that a pinned one has merely signed is not enough."""
+    """Accepts only a pinned certificate itself. No name is checked, so one that it has signed is not enough."""
 
     def do_handshake(self) -> None:
         super().do_handshake()

@@ -1,6 +1,6 @@
-"""Only claims wait for a replica. Other writes are kept until one has them, to be made again after a failover.
+"""Outcomes do not wait for replicas. They are kept here until WAIT confirms them, and sent again after a failover.
 
-Without this, each answer of the last moments before a failover would turn into an unknown outcome.
+Without this, the answers that were recorded just before a failover would become unknown outcomes.
 """
 
 import asyncio
@@ -10,7 +10,7 @@ from collections import deque
 from gateway.store.contract import Seen, Store, Write
 
 _MOST_BYTES = 8 << 20
-_OVERHEAD = 500  # of one write
+_OVERHEAD = 500  # bytes of memory for each write, beside its data
 _KEPT_SECONDS = 50
 _PAUSE = 0.2
 
@@ -44,7 +44,7 @@ class Backlog:
 
 
 async def write_again(store: Store, writes: list[Write]) -> None:
-    """A swap changes nothing if its record has moved on, so this is safe whatever has happened since."""
+    """This is always safe, because a swap does nothing if somebody has changed its record since."""
     give_up_at = time.monotonic() + _KEPT_SECONDS
     while writes and time.monotonic() < give_up_at:
         results = await asyncio.gather(*map(store.swap, writes), return_exceptions=True)

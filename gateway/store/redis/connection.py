@@ -17,19 +17,20 @@ from gateway.store.redis.primary import Primary
 from gateway.store.redis.topology import FAILURES, describe
 
 _REDIRECTS = (exceptions.AskError, exceptions.TryAgainError, exceptions.ClusterDownError)  # MOVED is an AskError
-_BACKLOG_SECONDS, _BACKLOG_WAIT = 0.5, 20  # when no claim comes along: how soon to ask, and for how many milliseconds
+_BACKLOG_SECONDS = 0.5  # if no claim has sent WAIT for this long, it is sent for the backlog alone
+_BACKLOG_WAIT = 20  # milliseconds
 _BYTES_PER_TIMEOUT = 1 << 20
 _IS_CLAIM = attrgetter("write.claim")
 
 
 class _Round:
-    """One batch. It keeps the terms that it was sent under, because an inspection may change them meanwhile."""
+    """One batch on its way. It copies the primary's rules for claims, which an inspection may change meanwhile."""
 
     def __init__(self, primary: Primary) -> None:
         self.barred = primary.why_no_claims
         self.acks = primary.acks.needed
         self.heads: dict[int, swapping.Head] = {}
-        """Of the groups that were written to. On newer servers, WAIT says nothing about what was only read."""
+        """Only for groups that the batch wrote to. On Valkey and Redis 7.2+, WAIT does not cover what was read."""
         self.unconfirmed: list[tuple[Operation, Seen]] = []
         self.again: list[Operation] = []
         self.redirected: list[Operation] = []
@@ -103,12 +104,12 @@ class PrimaryConnection:
     async def _connect(self) -> None:
         await self.hang_up()
         await self._redis.connect()  # type: ignore[no-untyped-call]
-        await self._primary.inspect(afresh=True)  # it may have restarted as something else
+        await self._primary.inspect(afresh=True)  # the server may have restarted with another role or settings
         self._is_usable, self._server = True, self._primary.inspection.server
 
     async def _swap(self, batch: list[Operation]) -> _Round:
         round = _Round(self._primary)
-        batch.sort(key=_IS_CLAIM, reverse=True)  # a full Redis refuses only the first write of a script
+        batch.sort(key=_IS_CLAIM, reverse=True)  # claims first: a full Redis refuses only a script's first write
         groups = _by_bucket(batch) if self._primary.topology.has_slots else {0: batch}
         script, self._script = self._script, swapping.BY_HASH
         pieces = []
@@ -194,7 +195,7 @@ class PrimaryConnection:
                 self._is_usable &= not error.startswith("READONLY")
             elif result == swapping.BARRED and (why := round.barred or why_closed(now, head.closed_until)):
                 operation.fail(why)
-            else:  # or it was barred for not waiting for replicas, which the next batch will
+            else:  # the script put it off, or wants more replicas than this batch would wait for
                 round.again.append(operation)
         primary.observe(group, head)
 
@@ -217,7 +218,7 @@ class PrimaryConnection:
                 operation.fail(text, maybe_written=True)
 
     async def _replicas_confirm(self, acks: int, milliseconds: int) -> bool:
-        """On the connection that wrote: anywhere else WAIT proves nothing."""
+        """WAIT must be sent on the connection that wrote. On any other, it proves nothing."""
         await self._redis.send_command("WAIT", acks, milliseconds, check_health=False)
         try:
             count = await self._redis.read_response()
@@ -228,7 +229,7 @@ class PrimaryConnection:
     async def _recover(
         self, batch: list[Operation], error: Exception, *, was_new: bool, was_sent: bool
     ) -> list[Operation]:
-        """A connection may only have been closed while it was idle, and swaps are safe to send once more."""
+        """Returns the operations to send once more. Often the connection was just closed while it was idle."""
         message = describe(self._primary.address, error)
         await self.hang_up()
         timed_out = isinstance(error, TimeoutError | exceptions.TimeoutError)

@@ -28,7 +28,7 @@ async def counts(primary: Primary, groups: list[int]) -> list[list[int]]:
 
 
 async def _run(primary: Primary, groups: list[int], script: Script, *arguments: str | int) -> list[Any]:
-    """In one call if the server allows it, or else in one for each group."""
+    """Runs the script on the groups' indexes: in one call if the server allows it, or else in one for each group."""
     client: Any = primary.client
     if not primary.topology.has_slots:
         return [await client.eval(script.source, len(primary.layout.indexes), *primary.layout.indexes, "", *arguments)]

@@ -21,7 +21,7 @@ class Replicas(NamedTuple):
 class Inspection(NamedTuple):
     findings: tuple[Finding, ...] = ()
     server: object = ""
-    """Differs after a restart or a failover, when counts cannot be compared."""
+    """The server's run id. It changes with a restart or a failover, and then `evictions` starts afresh."""
     evictions: int = 0
     is_replica: bool = False
     unfit: Finding | None = None

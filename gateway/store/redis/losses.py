@@ -6,7 +6,7 @@ from gateway.config.store import StoreSettings
 from gateway.store.contract import Observer
 from gateway.store.redis.layout import BUCKETS
 
-_WATCH_NOTHING = -1
+_WATCH_NOTHING = -1  # no count is lower, so a command never reports a loss
 _OUT_OF_REACH = 1 << 20  # more than a count can have grown since this gateway saw it
 _SAME_LOSS_SECONDS = 5  # the groups of a Cluster notice one loss separately
 
@@ -30,7 +30,10 @@ class LossDetector:
         return max(0, self._reopens_at - time.monotonic())
 
     def count(self, group: int, claims: int, *, confirmed: bool) -> None:
-        """A count that replicas have not confirmed may vanish in a failover without any harm."""
+        """Remembers a group's count of claims. Of an unconfirmed count, it remembers only that the marker exists.
+
+        A failover may lose unconfirmed claims. That is no loss, because their requests were never forwarded.
+        """
         if self.serving and (known := claims if confirmed else min(claims, 1)) > self.claims[group]:
             self.claims[group] = known
 
@@ -45,7 +48,10 @@ class LossDetector:
                 self._observer.store_lost_records()
 
     def declare_loss(self) -> None:
-        """For a loss that leaves the markers standing: the next call of each group finds its count behind."""
+        """For a loss that the markers do not show, such as an eviction.
+
+        It raises the expected counts, so the next call of each group finds its marker too low and starts a quarantine.
+        """
         if self.serving:
             self.alarms += 1
             self.claims = [count + _OUT_OF_REACH for count in self.claims]

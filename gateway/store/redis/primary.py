@@ -37,7 +37,7 @@ class Primary:
         self.heads: dict[int, Head] = {}
         """The latest reply of each group."""
         self.changed_at = 0.0
-        """When a marker was last seen to count a new claim, of any gateway."""
+        """When this process last saw a count of claims change, through any gateway."""
         self.converted: set[int] = set()
         """The groups in which this process has taken the Redis expiry off every record."""
         self._abilities = probes.Abilities({}, [], False, True, None)
@@ -82,7 +82,7 @@ class Primary:
         latest = judge(self._abilities.config | info, self.address, self._abilities.denied, self.layout.key_pattern)
         if "connected_slaves" in info:
             replicas = Replicas(bool(online), live, self._abilities.can_wait or latest.is_replica)
-        else:  # WAIT can count them too
+        else:  # INFO does not list the replicas, so WAIT counts them
             found = await probes.wait(self.client, self.acks.needed or 1, self.patience if self.acks.needed else 100)
             replicas = Replicas(bool(found), found, found is not None)
 

@@ -14,7 +14,7 @@ _CONFIG_NAMES = {"maxmemory_policy": "maxmemory-policy", "maxmemory": "maxmemory
 
 class Abilities(NamedTuple):
     config: dict[str, Any]
-    """What CONFIG tells and INFO does not, under INFO's names."""
+    """The settings that INFO left out and CONFIG GET gave, under the names that INFO uses."""
     denied: list[str]
     """The commands that the scripts need and may not run."""
     enforces_slots: bool
@@ -37,7 +37,7 @@ async def probe(client: Redis, layout: Layout, info: dict[str, Any], *, needs_wa
             if not (enforces_slots := "slot" in str(error).lower()):
                 raise
             denied = await _denied(client, layout.indexes[:1])
-    except ResponseError as error:  # a redirect, say; the batches will deal with it
+    except ResponseError as error:  # other errors, such as a redirect, are left to the batches
         denied = ["EVAL"] if isinstance(error, exceptions.NoPermissionError) or "unknown command" in str(error) else []
     if "TIME" in denied:
         with contextlib.suppress(ResponseError):
@@ -55,7 +55,7 @@ async def wait(client: Redis, count: int, milliseconds: int) -> int | None:
 
 
 async def _denied(client: Redis, keys: list[bytes]) -> list[str]:
-    """If a request found it, a missing permission could let claims in and keep their outcomes out."""
+    """Permissions are checked beforehand, because a user might be allowed to write claims but not their outcomes."""
     return [name.decode() for name in await client.eval(PERMISSIONS.source.decode(), len(keys), *keys)]
 
 

@@ -1,7 +1,9 @@
 """How many replicas of one primary must hold a claim.
 
-By default all that it had, because a failover may promote any of them while the others still follow the old primary.
-The markers keep that number, so every gateway uses the same one and a restart does not lower it.
+By default, every replica that the primary has had. A failover may promote any one of them, while the others still
+follow the old primary.
+
+The markers in Redis store that number, so every gateway uses the same one and a restart does not lower it.
 """
 
 import time
@@ -32,7 +34,7 @@ class ReplicaAcks:
         self._floor = 0
         self.needed = self._configured or 0
         self.announced, self.known = 0 if self._follows else -1, 0
-        """The replicas that will be waited for, and those known, as in swap.lua."""
+        """For swap.lua: how many replicas claims wait for (-1 if that is configured), and how many are known."""
 
     def inspected(self, replicas: Replicas, *, is_another_server: bool) -> None:
         if is_another_server or replicas.live != self._replicas.live:
@@ -56,12 +58,12 @@ class ReplicaAcks:
 
     @property
     def shortage(self) -> str:
-        """Why no claim could be confirmed just now."""
+        """Why the replicas cannot confirm a claim now. Empty if they can."""
         return "" if self._replicas.can_wait and (self._replicas.live or 0) >= self.needed else self.finding().text
 
     @property
     def is_short(self) -> bool:
-        """Replicas are missing, as they are when one has taken over from this server."""
+        """Whether replicas are missing. One of them may have become the new primary."""
         live = self._replicas.live
         return live is not None and live < max(self.needed, self._may_go_alone)
 
@@ -77,7 +79,7 @@ class ReplicaAcks:
         return is_enough and time.monotonic() - self._steady_since > self._grace
 
     def lower(self, groups: list[int]) -> None:
-        """Takes effect with the next call of each group."""
+        """Lowers the number of replicas in the markers. Each group's marker changes with its next call."""
         self.to_lower = set(groups)
         self._marked = {group: marked for group, marked in self._marked.items() if group in self.to_lower}
         self._recount()

@@ -31,7 +31,7 @@ class Topology:
         url = urlsplit(settings.url.get_secret_value())
         self._seeds = [Address(url.hostname or "", url.port or (26379 if settings.sentinel else 6379)), *settings.nodes]
         self._named = set(self._seeds)
-        # A resend is only safe where we decide on it, and RESP3 lets the server stretch timeouts.
+        # No retries: only the store knows when a resend is safe. No RESP3: it lets the server extend our timeouts.
         self._options: dict[str, Any] = access.options(settings) | {
             "protocol": 2,
             "driver_info": None,  # from 7.2 on, a narrow ACL would log a refused CLIENT SETINFO for each connection
@@ -48,13 +48,13 @@ class Topology:
         """A script may name the keys of only one slot: in a Cluster, and behind some proxies."""
 
     def connection(self, address: Address) -> Connection:
-        """For the batches, which keep their own deadline."""
+        """A connection for batches. It has no socket timeout, because each batch has its own deadline."""
         options: dict[str, Any] = self._options | {"host": address.host, "port": address.port, "socket_timeout": None}
         connection: Connection = options.pop("connection_class")(**options)
         return connection
 
     def client(self, address: Address) -> Redis:
-        """For everything else, so that it never holds up a request."""
+        """A pool for checks and listings, so that they never delay a batch."""
         if address not in self._clients:
             self._clients[address] = self._client(address, self._options, self._settings.timeout)
         return self._clients[address]
@@ -67,11 +67,11 @@ class Topology:
                 await client.connection_pool.disconnect(inuse_connections=False)
 
     def ask_another_first(self) -> None:
-        """One that is cut off from the rest goes on naming the old primary."""
+        """A Sentinel or node that is cut off from the others keeps naming the old primary."""
         self._seeds.append(self._seeds.pop(0))
 
     async def primaries(self) -> list[Address]:
-        """One for each bucket."""
+        """The address of each bucket's primary."""
         if self.is_cluster is False and not self._settings.sentinel:
             return [self._seeds[0]] * len(BUCKETS)
         failure = ""
@@ -85,7 +85,7 @@ class Topology:
         raise StoreError(failure)
 
     async def is_agreed_primary(self, address: Address) -> bool:
-        """Whether most Sentinels, or most primaries of a Cluster, say so now, and none says otherwise."""
+        """Whether most Sentinels, or most primaries of a Cluster, name it as a primary, and none disagrees."""
         if not (self._settings.sentinel or self.is_cluster):
             return True
         voters = set(self._primaries) if self.is_cluster else self._named
@@ -113,7 +113,7 @@ class Topology:
         return [await self._ask_sentinel(seed, rule)] * len(BUCKETS) if rule else await self._ask_cluster(seed)
 
     async def _ask_sentinel(self, seed: Address, rule: Sentinel) -> Address:
-        """Not redis-py's discovery, whose SENTINEL MASTERS names the old primary until every replica has moved."""
+        """redis-py's own discovery uses SENTINEL MASTERS, which names the old primary until all replicas have moved."""
         if seed not in self._sentinels:
             options = self._options | {"credential_provider": access.login(rule.username, rule.password), "db": 0}
             self._sentinels[seed] = self._client(seed, options, self._settings.timeout / 2)
@@ -128,7 +128,7 @@ class Topology:
         except ResponseError:
             if self.is_cluster:
                 raise
-            self.is_cluster = False  # or we may not ask, in which case a Cluster's redirects will say so
+            self.is_cluster = False  # or the ACL forbids the command; then a redirect will lead to a clear error
             self._seeds = [seed]
             return [seed] * len(BUCKETS)
         self.is_cluster = self.has_slots = True
@@ -140,7 +140,7 @@ class Topology:
             owners |= {slot: addresses[0] for slot in self._slots if first <= slot <= last}
         if len(owners) < len(set(self._slots)):
             raise ResponseError("the Cluster does not cover every slot")
-        # A former member's address may be given to another Cluster.
+        # Former members are dropped, because their addresses may be given to another Cluster.
         kept = [address for address in self._seeds if address in self._named or address in members]
         self._seeds = list(dict.fromkeys(kept + members))
         return [owners[slot] for slot in self._slots]

@@ -1,6 +1,6 @@
 """What a check does on one primary: it looks at markers, and expires records where Redis must not.
 
-All of it is done with reads, because swap.lua brings up to date each marker and record that it comes across.
+It only sends reads. For each read, swap.lua updates the group's marker, and deletes the record if it has expired.
 """
 
 import asyncio
@@ -16,7 +16,7 @@ from gateway.store.redis.primary import Primary
 from gateway.store.redis.swapping import Expiry
 
 _IDLE_SECONDS = 15
-_BUSY_SECONDS = 10  # for so long after any sign of life
+_BUSY_SECONDS = 10  # how long a primary counts as busy after a claim, an expiry or a change
 _GROUPS_WHEN_BUSY = 20
 _PAGE = 500
 _WORK_SECONDS = 0.3
@@ -50,7 +50,7 @@ class Upkeep:
         return []
 
     async def _look_at_markers(self, groups: list[int], is_needed: bool) -> list[int]:
-        """All of them after a change, and otherwise a few in turn. Each request also looks at its own."""
+        """Reads every marker after a change, and otherwise a few in turn. Each request also reads its own group's."""
         primary, now = self._primary, time.monotonic()
         inspection, acks = primary.inspection, primary.acks
         situation = (groups, inspection.server, inspection.needs_own_expiry, acks.known, primary.losses.alarms)
@@ -93,7 +93,7 @@ class Upkeep:
             self._scan = (server, cursor)
             if not cursor:
                 primary.converted, self._situation = set(groups), None
-                await self._look_at_markers(groups, True)  # which records it in each
+                await self._look_at_markers(groups, True)  # this stores the new kind of expiry in each marker
                 return []
             if time.monotonic() > stop_at:
                 return []
