@@ -1,4 +1,4 @@
-"""What commands share: finding the settings, and failing in words."""
+"""What commands share: common options, loading the settings, and exiting with a message."""
 
 import contextlib
 from collections.abc import Iterator
@@ -11,14 +11,23 @@ if TYPE_CHECKING:
     from gateway.config import Config
 
 ConfigFile = Annotated[
-    Path | None, typer.Option("--config", "-c", metavar="FILE", envvar="IDEMGW_CONFIG", help="The YAML configuration.")
+    Path | None,
+    typer.Option("--config", "-c", metavar="FILE", envvar="IDEMGW_CONFIG", help="The YAML configuration file."),
 ]
-UpstreamUrl = Annotated[str | None, typer.Option("--upstream", metavar="URL", help="The backend.")]
+UpstreamUrl = Annotated[str | None, typer.Option("--upstream", metavar="URL", help="The backend's URL.")]
 StoreUrl = Annotated[
-    str | None, typer.Option("--store", metavar="URL", help="sqlite:///FILE, redis://, rediss:// or postgresql://.")
+    str | None,
+    typer.Option(
+        "--store", metavar="URL", help="Where records are kept: sqlite:///FILE, redis://, rediss:// or postgresql://."
+    ),
 ]
 Namespace = Annotated[
-    str | None, typer.Option("--namespace", metavar="NAME", help="Keeps apart services that share a store.")
+    str | None,
+    typer.Option(
+        "--namespace",
+        metavar="NAME",
+        help="A name that separates this service's records from others in the same store.",
+    ),
 ]
 
 
@@ -36,7 +45,7 @@ def failing_on(*kinds: type[Exception]) -> Iterator[None]:
 
 
 def settings(file: Path | None, **flags: str | None) -> "Config":
-    """Exits with every error if there are any."""
+    """If the settings are wrong, prints every error and exits."""
     from gateway.config import ConfigError, load
 
     try:

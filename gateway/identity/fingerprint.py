@@ -17,7 +17,7 @@ DIGEST_SIZE = 12
 """Each digest in a record is only ever compared with one other, so 96 bits are ample."""
 
 _NAMES_THE_OPERATION = frozenset(OPERATION.encode().split())
-"""These stand in for the method or the path, so they always count."""
+"""These headers override the method or the path, so they are always part of the fingerprint."""
 _HOST = b""
 """Stands for the host among the covered headers; it is short because every record holds it."""
 _PUBLIC_HOST = b":"
@@ -31,7 +31,7 @@ _MOST_HOSTS = 32
 
 @lru_cache(256)
 def _host(header: bytes) -> bytes:
-    """An address names one replica of the service, and a retry may reach another."""
+    """Empty for an IP address or localhost: these name one replica, and a retry may reach another."""
     name = host_name(header)
     try:
         ipaddress.ip_address(name.strip("[]"))
@@ -68,7 +68,7 @@ def _covered(fields: dict[bytes, bytes], covers: Sequence[bytes]) -> list[bytes]
 
 
 def context_of(request: Request, covers: Sequence[bytes]) -> bytes:
-    """The hosts and the headers that count."""
+    """The hosts and headers that are part of the fingerprint."""
     fields = request.fields
     values = _covered(fields, covers)
     if not _NAMES_THE_OPERATION.isdisjoint(fields):
@@ -77,7 +77,7 @@ def context_of(request: Request, covers: Sequence[bytes]) -> bytes:
 
 
 def exact_digest(request: Request, body_digest: bytes, context: bytes) -> bytes:
-    """Of the request as sent. A record keeps its own `covers`, so this still matches after the rules change."""
+    """The digest of the request as sent. A record stores its `covers`, so this matches even after the rules change."""
     line = f"{request.method} {request.target}\r".encode("utf-8", "surrogateescape")
     return sha256(line + context + body_digest).digest()[:DIGEST_SIZE]
 
@@ -94,7 +94,7 @@ class FingerprintRule:
         self._endpoint_only = endpoint_only
 
     def digests(self, request: Request, path: str, canonical: bytes, raw: bytes) -> tuple[bytes, bytes, bytes]:
-        """The fingerprint, the one that release 0.1 gave, and the exact digest, from two digests of the body."""
+        """Returns the fingerprint, the fingerprint as release 0.1 made it, and the exact digest."""
         line = f"{request.method} {path}\r".encode()
         if self._query and "?" in request.target and (query := request.query):
             line += exact_json.encode(forms.parse_query(query))
@@ -103,12 +103,12 @@ class FingerprintRule:
         if not REPORT_THE_HOST.isdisjoint(request.fields):
             context = context_of(request, self.covers)
             fingerprint = _digest(line, context, canonical)
-        if self._endpoint_only:  # any header that the settings do not name would let a captured delivery run again
+        if self._endpoint_only:  # if other headers counted, adding one would make a captured webhook run again
             fingerprint = _digest(line, b"\r".join(_covered(request.fields, self._named)), b"endpoint")
         return fingerprint, former, exact_digest(request, raw, context)
 
     def field_digests(self, request: Request, path: str, body: Body, salt: bytes) -> dict[str, bytes]:
-        """A short digest for each thing that counts, to tell later which of them differed."""
+        """A short digest of each part of the fingerprint, so that a mismatch can name the part that differed."""
         parts = {"method": request.method.encode(), "path": path.encode()}
         for name in [*self.covers, *_NAMES_THE_OPERATION.intersection(request.fields)]:
             shown = {_HOST: "host", _PUBLIC_HOST: "public host"}.get(name, f"header {name.decode()}")

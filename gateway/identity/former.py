@@ -1,4 +1,4 @@
-"""The credential as release 0.1 worked it out. Its records hold nothing else, so none of this may ever change."""
+"""The credential digest of release 0.1. Retries are compared with records that hold it, so never change this code."""
 
 import re
 from hashlib import sha256
@@ -18,7 +18,7 @@ CREDENTIAL_HEADER = re.compile(
     rb"^x-(auth|consumer|amzn-oidc|amzn-mtls|authentik|endpoint-api)-|^(signature|sudo)$"
 )
 _NOT_A_CREDENTIAL = re.compile(rb"idempoten|^postman-token$")  # Postman makes a new one for each send
-# Whole names: AWSELBAuthSessionCookie, NSC_AAAC and a Rails app's _gateway_session all sign somebody in.
+# Match whole names only. Session cookies such as AWSELBAuthSessionCookie and _gateway_session start like these.
 _INCIDENTAL_COOKIE = re.compile(
     rb"AWSALB(TG)?(CORS)?|AWSALBAPP-\d|AWSELB(CORS)?|GCLB|GCILB|ARRAffinity(SameSite)?|"
     rb"ApplicationGatewayAffinity(CORS)?|ASLBSA(CORS)?|INGRESSCOOKIE|SERVERID|ROUTEID|route|BIGipServer.*|"

@@ -22,10 +22,10 @@ Form = dict[str, Any]
 logging.getLogger("python_multipart").setLevel(logging.CRITICAL)  # its warnings quote the body
 
 ORDER = "\0order"
-"""A name that no field can have: one that starts with NUL is escaped with another."""
+"""No field can have this name, because `_text` puts a second NUL before a name that starts with one."""
 _BRACKETED = re.compile(r"([^\[\]]+)((?:\[[^\[\]]*\]){1,32})")
 _LONGEST_TEXT = 4096  # a longer part is kept as its digest
-_BYTES_FOR_A_PART = 200  # Python's objects, beside the text
+_BYTES_FOR_A_PART = 200  # the memory of a part's Python objects, not counting its text
 
 
 def parse_urlencoded(body: bytes, max_fields: int) -> Form:
@@ -51,7 +51,7 @@ def parse_multipart(body: bytes, content_type: bytes, max_parts: int) -> Form:
 
 
 def selected_names(form: Form, paths: Iterable[str]) -> set[str]:
-    """A path reaches `items[0][sku]` by that very name, or as `$.items[0].sku` would in JSON."""
+    """The field `items[0][sku]` is selected by `$['items[0][sku]']`, and also by `$.items[0].sku`."""
     names = _bracketed_names(form, paths)
     for location in exact_json.select(form, paths):
         names.update([str(location[0])] if location else form)
@@ -59,7 +59,7 @@ def selected_names(form: Form, paths: Iterable[str]) -> set[str]:
 
 
 def without(form: Form, paths: Iterable[str]) -> Form:
-    """A path that selects one of a name's values leaves the others."""
+    """If a path selects only one value of a repeated name, the other values stay."""
     names = _bracketed_names(form, paths)
     exact_json.remove(form, paths)
     return {name: value for name, value in form.items() if name not in names}
@@ -89,7 +89,7 @@ def _group(pairs: list[tuple[str, Any]]) -> Form:
         for name, value in pairs:
             grouped.setdefault(name, []).append(value)
         form = {name: values[0] if len(values) == 1 else values for name, values in grouped.items()}
-    # Rack sorts `items[][sku]` and its fellows into items by their order.
+    # Rack groups fields such as `items[][sku]` and `items[][size]` into items by their order, so the order counts.
     if "[][" in "".join(form) and sum("[][" in name for name in form) > 1:
         form[ORDER] = [name for name, _ in pairs if "[][" in name]
     return form
@@ -154,7 +154,7 @@ class _Parts:
         self._max_parts, self._may_hold = max_parts, most_held
         self._headers: list[tuple[bytearray, bytearray]] = []
         self._start, self._hash = b"", hashlib.sha256()
-        """Of the content of the part that is being read."""
+        """The first bytes and the hash of the part that is being read."""
 
     def callbacks(self) -> Any:
         return {

@@ -1,7 +1,8 @@
 """Large bodies are parsed in a helper process. A thread would not do: the parsers hold the GIL.
 
-Moderate bodies have a helper of their own, and go smallest first, so that they never wait for somebody's huge one.
-A parsed body can take fifty times its size, so the helper has a memory limit of its own, and only it can run out.
+There are two helpers: one for bodies up to 1 MiB and one for larger ones, so that a small body never waits for a huge
+one. Each takes the smallest waiting body first. A parsed body can need fifty times its size, so a helper has its own
+memory limit. If a body passes it, that request is refused and the worker is not harmed.
 """
 
 import asyncio
@@ -48,7 +49,7 @@ class Offload:
 
 
 class _Lane:
-    """One body at a time, which bounds memory. The process exists only while there is work for it."""
+    """A helper and its queue. It parses one body at a time, which limits memory, and it is stopped when idle."""
 
     def __init__(self) -> None:
         self._helper: _Helper | None = None
@@ -93,7 +94,7 @@ class _Lane:
     def close(self) -> None:
         if self._helper:
             self._helper.process.kill()
-            self._helper.process.poll()  # if it is too soon, the next Popen reaps it
+            self._helper.process.poll()  # if it has not exited yet, the next Popen reaps it
             self._helper = None
 
     async def _ask(self, order: tuple[object, ...], raw: bytes | Spool) -> Body | Exception:
@@ -103,7 +104,7 @@ class _Lane:
             async with asyncio.timeout(_PARSE_SECONDS):
                 return await asyncio.to_thread(self._helper.exchange, order, raw)
         except BaseException as error:
-            self.close()  # its answer must not be taken for the next body's
+            self.close()  # otherwise its late result would be read as the next body's
             if isinstance(error, OSError | EOFError):  # a timeout too
                 raise Problem("overloaded", "The body could not be read just now.", cause=repr(error)) from None
             raise
@@ -133,13 +134,13 @@ class _Helper:
 
 
 def serve() -> None:
-    """The helper. It ends when its worker does, by the pipe closing."""
+    """The helper's main loop. It ends when the worker exits and so closes the pipe."""
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         signal.signal(number, signal.SIG_IGN)  # a draining worker still needs it
     at_rest = None
     with contextlib.suppress(OSError):  # Linux only
         at_rest = int(Path("/proc/self/statm").read_text().split()[5]) * resource.getpagesize()
-        Path("/proc/self/oom_score_adj").write_text("1000")  # if the machine runs out, take this and not a worker
+        Path("/proc/self/oom_score_adj").write_text("1000")  # out of memory, Linux kills this before a worker
     os.nice(5)  # requests that need no helper come first
     compile_path("$")  # imports the library now, before a memory limit applies
     gc.freeze()

@@ -17,16 +17,17 @@ from gateway.messages import REPEAT, Request
 from gateway.problems import Problem
 
 _MOST_TWILIO_FIELDS = 1000
-# `id.time.body` could be split again at later dots, into another id, time and body. That id would hold the true time.
+# The signed text `id.time.body` could be split at later dots, to give another id, time and body with the same
+# signature. Such an id would contain the real time, so an id that contains a time is refused.
 _HOLDS_A_TIME = re.compile(rb"\.\d{10}(\.|$)")
-# Slack checks a command's certificate with this form, and does not sign it. Nothing else may ride along.
+# Slack checks a command's certificate with this form, and does not sign it. No other field is allowed in it.
 _SLACK_SSL_CHECK = re.compile(rb"ssl_check=1(&token=\w{0,64})?|token=\w{0,64}&ssl_check=1")
 
 
 class _Signed(NamedTuple):
     signatures: list[bytes]
     messages: list[tuple[bytes, ...]]
-    """What may have been signed, each in pieces."""
+    """The texts that the sender may have signed. Each is in pieces, so that the body is not copied."""
     timestamp: bytes | None = None
 
 
@@ -130,12 +131,12 @@ class SignatureRule:
         for name in self._scheme.headers:
             if value := request.fields.get(name):
                 return value
-        # Some receivers answer 200 to an unsigned delivery; recorded, it would block the real one.
+        # Some receivers answer 200 to an unsigned delivery; if that were recorded, it would block the real one.
         refusal = Problem if self.secrets else Absent
         raise refusal("signature_invalid", f"The {self._scheme.headers[0].decode()} header is missing.")
 
     def expect_signature(self, request: Request) -> None:
-        """Turns an unsigned request away before its body is read, unless it could be a handshake."""
+        """Refuses an unsigned request before its body is read, unless it could be a handshake."""
         if not self._may_be_handshake(request):
             self.header(request)
 

@@ -18,14 +18,14 @@ from gateway.identity.forms import Form, MultipartReader
 from gateway.problems import Problem
 
 PIECE = 256 << 10
-_MOST_HELD = 32 << 10  # of a form's fields and headers. A form with more is read later, in the helper process.
+_MOST_HELD = 32 << 10  # bytes of a form's fields and headers. A form with more is read later, in the helper process.
 MEMORY = PIECE + _MOST_HELD
-"""What one spool needs."""
-_THREADS = ThreadPoolExecutor(4, "spool")  # their own, so that a slow disk holds up nothing else
+"""The bytes of memory that one spool needs."""
+_THREADS = ThreadPoolExecutor(4, "spool")  # a separate pool, so that a slow disk delays nothing else
 
 
 class Disk:
-    """What the spools of one worker may hold."""
+    """Counts the disk space that the spools of one worker use."""
 
     def __init__(self, limit: int) -> None:
         self.limit = limit
@@ -65,13 +65,13 @@ class Spool:
         return self._hash.digest()
 
     def form(self) -> Form | None:
-        """None unless it is a whole multipart form that could be read on the way."""
+        """None unless the body is a complete multipart form that was parsed as it arrived."""
         with contextlib.suppress(NotCanonical):
             return self._parts.form() if self._parts else None
         return None
 
     async def append(self, piece: bytes) -> None:
-        """Raises Problem or OSError, and then holds what it held before."""
+        """Raises Problem or OSError. In that case the spool's content is unchanged."""
         self._disk.check(len(piece))
         self._disk.used += len(piece)
         self._counted += len(piece)
@@ -88,7 +88,7 @@ class Spool:
 
     @contextlib.contextmanager
     def descriptor(self) -> Iterator[int]:
-        """For a thread. The file stays open meanwhile, or its number could come to mean somebody else's."""
+        """Use it in a thread. It keeps the file open, so that the number cannot be reused for another file."""
         with self._lock:
             yield self._file.fileno()
 

@@ -1,4 +1,4 @@
-"""What `read_body` would find in a body that is in a file. All of it is loaded only where that cannot be avoided."""
+"""Does the job of `read_body` for a body in a file. The whole file is loaded only when there is no other way."""
 
 import sys
 from functools import partial
@@ -13,7 +13,7 @@ _ANY_FORM = b"--"  # stands for the bytes of a multipart form that has been read
 
 
 def read_spooled(rules: BodyRules, content_type: bytes, encoding: bytes, spool: Spool, time_for: int) -> Body:
-    """From what was noted as the body arrived. Raises TooMuchWork if the file has to be read."""
+    """Uses the hash and parts collected as the body arrived. Raises TooMuchWork if the file has to be read."""
     if is_opaque(rules, content_type, encoding, len(spool)):
         return as_bytes(spool.digest)
     if _needs_parts(rules, content_type, encoding) and (parts := spool.form()) is not None:

@@ -1,4 +1,4 @@
-"""`idemgw keys`: the options. `actions` does the work."""
+"""The commands and options of `idemgw keys`. The module `actions` does the work."""
 
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -10,17 +10,22 @@ from gateway.cli.options import ConfigFile, Namespace, StoreUrl, UpstreamUrl, fa
 if TYPE_CHECKING:
     from gateway.cli.keys.actions import Session
 
-keys = typer.Typer(help="Look at records and settle them. This needs no running gateway.", no_args_is_help=True)
+keys = typer.Typer(
+    help="Inspect records, and resolve or release them. No gateway has to be running.", no_args_is_help=True
+)
 
-_TIME = "a date and time (UTC unless it has an offset) or an age such as 2h"
+_TIME = "Give an age such as 2h, or a time such as 2026-03-01T02:30 (UTC unless it has an offset)."
 
-Id = Annotated[str | None, typer.Argument(metavar="[ID]", help="The record's id.", show_default=False)]
+Id = Annotated[str | None, typer.Argument(metavar="ID", help="The record's id.", show_default=False)]
 Key = Annotated[
-    str | None, typer.Option("--key", metavar="KEY", help="In place of ID: the key, or a webhook's delivery id.")
+    str | None,
+    typer.Option("--key", metavar="KEY", help="Find the record by its key or webhook delivery id, not by ID."),
 ]
-Caller = Annotated[str | None, typer.Option("--caller", metavar="NAME", help="Whose key it is, if `caller` is set.")]
-Reason = Annotated[str, typer.Option("--reason", metavar="TEXT", help="Why, for the audit trail.")]
-Who = Annotated[str, typer.Option("--who", metavar="NAME", help="Your name, to record beside your login name.")]
+Caller = Annotated[
+    str | None, typer.Option("--caller", metavar="NAME", help="The caller who sent --key, if the route sets `caller`.")
+]
+Reason = Annotated[str, typer.Option("--reason", metavar="TEXT", help="Why you do this. It goes in the audit trail.")]
+Who = Annotated[str, typer.Option("--who", metavar="NAME", help="Your name. It is recorded with your login name.")]
 Attempt = Annotated[
     str | None, typer.Option("--attempt", metavar="HEX", help="Act only if the record is still on this attempt.")
 ]
@@ -28,12 +33,18 @@ InState = Annotated[
     str | None, typer.Option("--state", metavar="STATE", help="Act only if the record is still in this state.")
 ]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
-Route = Annotated[str | None, typer.Option("--route", metavar="NAME", help="Only this route.")]
+Route = Annotated[str | None, typer.Option("--route", metavar="NAME", help="Only records of this route.")]
 Cause = Annotated[
-    str | None, typer.Option("--cause", metavar="WORD", help="Only this cause, such as timeout or status_500.")
+    str | None,
+    typer.Option("--cause", metavar="WORD", help="Only records with this cause, such as timeout or status_500."),
 ]
-Since = Annotated[str | None, typer.Option("--since", metavar="TIME", help=f"Started at or after {_TIME}.")]
-Until = Annotated[str | None, typer.Option("--until", metavar="TIME", help="Started before this time.")]
+Since = Annotated[
+    str | None,
+    typer.Option("--since", metavar="TIME", help=f"Only requests that started at or after this time. {_TIME}"),
+]
+Until = Annotated[
+    str | None, typer.Option("--until", metavar="TIME", help="Only requests that started before this time.")
+]
 
 
 def _session(
@@ -46,7 +57,7 @@ def _session(
 
 
 def _filters(**given: str | None) -> dict[str, str]:
-    """An unset shell variable must not widen a selection."""
+    """An empty filter is refused. It often comes from an unset shell variable, and would select every record."""
     for name, value in given.items():
         if value == "":
             fail(f"idemgw: --{name} is empty")
@@ -60,22 +71,22 @@ def list_records(
         typer.Option(
             "--state",
             metavar="STATE",
-            help="open, queue, unknown, contradicted or in_progress; "
-            "or failed, completed, released or any, which read the whole store.",
+            help="One of unknown, contradicted, in_progress, queue (the first two) and open (all three). "
+            "You can also give failed, completed, released or any, but these read the whole store.",
         ),
     ] = "open",
     route: Route = None,
     cause: Cause = None,
     since: Since = None,
     until: Until = None,
-    limit: Annotated[int | None, typer.Option(metavar="N", min=1, help="Stop after this many.")] = None,
+    limit: Annotated[int | None, typer.Option(metavar="N", min=1, help="List at most this many records.")] = None,
     as_json: AsJson = False,
     file: ConfigFile = None,
     upstream: UpstreamUrl = None,
     store: StoreUrl = None,
     namespace: Namespace = None,
 ) -> None:
-    """List open and contradicted records, longest waiting first."""
+    """List records. By default, list the open ones, starting with the one that has waited longest."""
     filters = _filters(state=state, route=route, cause=cause, since=since, until=until)
     with _session(file, upstream, store, namespace, as_json) as session:
         session.list_records(filters, limit)
@@ -87,13 +98,14 @@ def show(
     key: Key = None,
     caller: Caller = None,
     body: Annotated[
-        bool, typer.Option("--body", help="Show the stored answer instead. Needs --reason, and is audited.")
+        bool, typer.Option("--body", help="Show the stored answer. This needs --reason, and goes in the audit trail.")
     ] = False,
     candidate: Annotated[
-        str | None, typer.Option(metavar="ID", help="Show this item that the reconciler found. Needs --reason.")
+        str | None,
+        typer.Option(metavar="ID", help="Show an item that the reconciler found at the backend. This needs --reason."),
     ] = None,
     request: Annotated[
-        bool, typer.Option("--request", help="Show the request that `keep_request` kept. Needs --reason.")
+        bool, typer.Option("--request", help="Show the request, if the route sets `keep_request`. This needs --reason.")
     ] = False,
     reason: Reason = "",
     who: Who = "",
@@ -122,17 +134,27 @@ def resolve(
     key: Key = None,
     caller: Caller = None,
     candidate: Annotated[
-        str | None, typer.Option(metavar="ID", help="Accept this item that the reconciler found. `show` lists them.")
+        str | None,
+        typer.Option(
+            metavar="ID", help="Use an item that the reconciler found as the answer. `keys show` lists the items."
+        ),
     ] = None,
     status: Annotated[int | None, typer.Option(metavar="N", help="The status that retries will get.")] = None,
     body_file: Annotated[
-        Path | None, typer.Option(metavar="FILE", help="The body that retries will get; - is standard input.")
+        Path | None, typer.Option(metavar="FILE", help="The body that retries will get. Give - to read standard input.")
     ] = None,
     header: Annotated[
         list[str] | None,
-        typer.Option("--header", "-H", metavar="'NAME: VALUE'", help="Repeatable. Content-Type defaults to JSON."),
+        typer.Option(
+            "--header",
+            "-H",
+            metavar="'NAME: VALUE'",
+            help="A header that retries will get. You can give several. Content-Type is JSON by default.",
+        ),
     ] = None,
-    force: Annotated[bool, typer.Option("--force", help="Even if the attempt may still be running.")] = False,
+    force: Annotated[
+        bool, typer.Option("--force", help="Resolve it even if the request may still be running.")
+    ] = False,
     state: InState = None,
     attempt: Attempt = None,
     who: Who = "",
@@ -142,7 +164,7 @@ def resolve(
     store: StoreUrl = None,
     namespace: Namespace = None,
 ) -> None:
-    """The backend acted: store the answer that retries will get."""
+    """Store the answer that retries will get. Use this when the backend did act on the request."""
     with _session(file, upstream, store, namespace, as_json) as session:
         session.resolve(
             (id, key, caller),
@@ -167,15 +189,21 @@ def release(
     force: Annotated[
         bool,
         typer.Option(
-            "--force", help="Even if it may still be running. A completed record also needs --state completed."
+            "--force",
+            help="Release even if the request may still be running. A completed record also needs --state completed.",
         ),
     ] = False,
     despite_evidence: Annotated[
-        bool, typer.Option("--despite-evidence", help="Even if this one record has evidence of an effect.")
+        bool,
+        typer.Option("--despite-evidence", help="Release one record even if there is evidence that the backend acted."),
     ] = False,
     state: Annotated[
         str | None,
-        typer.Option("--state", metavar="STATE", help="Act only on records in this state. In bulk: unknown or failed."),
+        typer.Option(
+            "--state",
+            metavar="STATE",
+            help="Act only on records in this state. With filters, it must be unknown or failed.",
+        ),
     ] = None,
     attempt: Attempt = None,
     route: Route = None,
@@ -184,9 +212,13 @@ def release(
     until: Until = None,
     as_of: Annotated[
         str | None,
-        typer.Option("--as-of", metavar="TIME", help="In bulk, only what the preview at this time selected."),
+        typer.Option(
+            "--as-of",
+            metavar="TIME",
+            help="Release only what an earlier preview showed. The preview prints the time to give.",
+        ),
     ] = None,
-    yes: Annotated[bool, typer.Option("--yes", "-y", help="In bulk, go ahead after the preview.")] = False,
+    yes: Annotated[bool, typer.Option("--yes", "-y", help="Release the selected records without asking.")] = False,
     who: Who = "",
     as_json: AsJson = False,
     file: ConfigFile = None,
@@ -194,11 +226,14 @@ def release(
     store: StoreUrl = None,
     namespace: Namespace = None,
 ) -> None:
-    """The backend did not act: let the next retry run. With filters in place of ID, preview a bulk release."""
+    """Let the next retry run. Use this only when the backend did not act on the request.
+
+    To release many records, give filters such as --route instead of ID. You see a preview first.
+    """
     filters = _filters(route=route, cause=cause, since=since, until=until, **{"as-of": as_of})
     names_one = any(value is not None for value in (id, key, caller, attempt))
     if names_one and filters:
-        fail(f"idemgw: --{next(iter(filters))} selects many records, so it does not go with ID, --key or --attempt")
+        fail(f"idemgw: --{next(iter(filters))} selects many records, so it cannot be used with ID, --key or --attempt")
     if not (names_one or filters or state):
         fail("idemgw: give ID or --key for one record, or select many with --route, --cause, --since, --until, --state")
     if despite_evidence and not names_one:
@@ -225,7 +260,7 @@ def redact(
     store: StoreUrl = None,
     namespace: Namespace = None,
 ) -> None:
-    """Erase a record's stored answer, noted fields and client details. Its state stays."""
+    """Erase a record's stored answer, noted fields and client details. Its state does not change."""
     with _session(file, upstream, store, namespace, as_json) as session:
         session.redact((id, key, caller), reason=reason, who=who, attempt=attempt)
 
@@ -244,6 +279,9 @@ def acknowledge(
     store: StoreUrl = None,
     namespace: Namespace = None,
 ) -> None:
-    """Take a contradicted record out of the queue, once you have dealt with it."""
+    """Take a contradicted record out of the queue, after you have dealt with it.
+
+    A record is contradicted when later evidence, such as a late answer, disagrees with how it was settled.
+    """
     with _session(file, upstream, store, namespace, as_json) as session:
         session.acknowledge((id, key, caller), reason=reason, who=who, attempt=attempt)

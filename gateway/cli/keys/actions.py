@@ -69,7 +69,7 @@ class Session:
             return typer.echo(f"\n{output.tally(page.records)}{'; there are more' if page.next else ''}")
         kind = "records" if filters["state"] == "any" else f"{filters['state']} records"
         typer.echo(f"No {kind} match." if len(filters) > 1 else f"No {kind}.")
-        return self._doubt_route(filters)
+        return self._warn_of_unknown_route(filters)
 
     def show(self, target: Target) -> None:
         record = self._on(target, lambda operations, id: operations.show(id), any_caller=True)
@@ -119,7 +119,7 @@ class Session:
         if not self._as_json:
             output.print_preview(chosen, bulk.count_left_out(left_out), now)
             if not (chosen or left_out):
-                self._doubt_route(filters)
+                self._warn_of_unknown_route(filters)
         result = None
         if yes or (chosen and not self._as_json and _confirms(chosen, now)):
             result = self._run(lambda operations: _release(operations, change, chosen))
@@ -151,9 +151,9 @@ class Session:
             invalid(f"{len(found.records)} records have this key; name one by its ID")
         if not found.records:
             needs_caller = not search.caller and any(route.caller for route in self._config.routes)
-            hint = "routes tell callers apart, so try --caller" if needs_caller else "it may have expired"
+            hint = "some routes set `caller`, so try --caller" if needs_caller else "it may have expired"
             if search.caller and not all(route.caller for route in self._config.routes):
-                hint = "it may be on a route without `caller`, which takes no --caller, or have expired"
+                hint = "it may have expired, or be on a route without `caller`, so try without --caller"
             raise Refused("not_found", f"there is no record for this key in namespace {self._config.namespace}; {hint}")
         return parse_id(found.records[0].id)
 
@@ -177,15 +177,15 @@ class Session:
         else:
             typer.echo(text)
 
-    def _doubt_route(self, filters: dict[str, Any]) -> None:
-        """Not an error, since records outlive a route's name; but a slip must not pass for an all-clear."""
+    def _warn_of_unknown_route(self, filters: dict[str, Any]) -> None:
+        """Warns, because a mistyped route looks like "no records". It is no error: old records may have that name."""
         labels = list(dict.fromkeys(route.label for route in self._config.routes))
         if filters.get("route") not in (None, *labels):
             typer.echo(output.escaped(f"No route has that name. The routes are: {', '.join(labels)}"), err=True)
 
 
 async def _collect(operations: Operations, filters: dict[str, Any], limit: int | None = None) -> Page:
-    """Its time is that of the walk's start."""
+    """All the pages as one. Its time is the time of the first page."""
     records, now = [], None
     async for page in operations.listing.pages(Query(limit=min(limit or LARGEST_PAGE, LARGEST_PAGE), **filters)):
         records += page.records
@@ -197,7 +197,7 @@ async def _collect(operations: Operations, filters: dict[str, Any], limit: int |
 
 async def _release(operations: Operations, change: BulkRelease, chosen: list[RecordView]) -> BulkResult:
     change.records = bulk.as_previewed(chosen)
-    # The log drops what a slow reader leaves waiting, and these are audit lines.
+    # The log drops lines when its reader is slow. These are audit lines, so wait for them after each step.
     return await operations.release_all(change, after_step=lambda: log.finish(_LOG_SECONDS))
 
 
@@ -217,7 +217,7 @@ def _confirms(chosen: list[RecordView], previewed_at: datetime) -> bool:
             return True
         typer.echo("Nothing was changed.")
         return False
-    # These keep the second run to what was shown: an earlier attempt may have been running still.
+    # --until leaves out newer records. --as-of leaves out those that were still running during this preview.
     until = max(record.started_at for record in chosen) + timedelta(milliseconds=1)
     started, seen = (when.isoformat(timespec="milliseconds") for when in (until, previewed_at))
     typer.echo(f"Nothing was changed. To release these, add: --until {started} --as-of {seen} --yes")
@@ -234,7 +234,7 @@ def _signed(fields: dict[str, Any]) -> dict[str, Any]:
 
 
 def _read(file: Path, largest: int) -> bytes:
-    """One byte too many is enough to have it refused."""
+    """Reads at most one byte past the limit, which is enough for the body to be refused as too large."""
     try:
         with sys.stdin.buffer if str(file) == "-" else file.open("rb") as stream:
             return stream.read(largest + 1)

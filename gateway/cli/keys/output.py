@@ -1,4 +1,4 @@
-"""Records as plain text. It is never read as markup, and whatever came from a request passes through `escaped`."""
+"""Prints records as plain text, never as markup. All text that came from a request passes through `escaped`."""
 
 import json
 from collections import Counter
