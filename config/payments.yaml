@@ -1,7 +1,7 @@
 # A payments API whose clients send an Idempotency-Key. docs/tutorial.md explains the steps.
 upstream: ${PAYMENTS_URL:-http://127.0.0.1:3000}
 listen: 127.0.0.1:8080
-store: sqlite:///idemgw.db   # one host; gateways on several must share Redis or PostgreSQL
+store: sqlite:///idemgw.db   # for one host; on several hosts, use Redis or PostgreSQL
 namespace: payments
 
 # Each verified caller has keys of its own, and a retry with a refreshed token is still replayed.
@@ -18,16 +18,16 @@ defaults:
 routes:
   - match: POST /payments
     name: payments
-    # Every field counts, except these two, which change on each retry.
+    # Compare every field except these two, which change on each retry.
     fingerprint: {ignore: [$.sent_at, $.metadata.attempt]}
     note: [$.amount, $.currency]
 
   - match: POST /payments/{payment}/refunds
     name: refunds
-    # Only these count, with the path. List every field that changes the effect.
+    # Compare only the path and these fields. List every field that changes the effect.
     fingerprint: {fields: [$.amount, $.currency, "$.items[*].sku", "$.items[*].quantity"]}
     note: [$.amount, $.currency]
-    # If an answer is lost, ask the backend, which keeps the Idempotency-Record header with each refund.
+    # If a response is lost, look the refund up. The backend saves the Idempotency-Record header with each refund.
     reconcile:
       ask: GET /payments/{payment}/refunds?idempotency_record={record}
       headers: {Authorization: "Bearer ${RECONCILER_TOKEN:-unset}"}
@@ -35,7 +35,7 @@ routes:
       same: {$.idempotency_record: "{record}"}
       status: 201
 
-  # Clients of this one send the key in the body.
+  # Clients of this route send the key in the body.
   - match: POST /payouts
     name: payouts
     key: {json: $.idempotency_key}

@@ -1,4 +1,4 @@
-# A model API that streams its answers. Streams need no setting; these suit long ones. See docs/protocols.md.
+# A model API that streams its responses. These optional settings suit long streams. See docs/protocols.md.
 upstream: http://127.0.0.1:8000
 
 limits:
@@ -7,5 +7,5 @@ limits:
 routes:
   - match: POST /v1/chat/completions
     timeout: 2m # until the stream starts
-    wait: 1m # for a duplicate that reaches another worker
+    wait: 1m # how long a duplicate on another worker waits for the stream to end
     max_response: 20MiB # the longest stream that can be replayed

@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from functools import cache, lru_cache
 from typing import TYPE_CHECKING, Any
-from urllib.request import getproxies, proxy_bypass
 
 from yarl import URL
 
@@ -14,7 +13,7 @@ if TYPE_CHECKING:
 
 
 class CallFailed(Exception):
-    """Its message never quotes the URL, which may hold a token."""
+    """The call failed. The message never quotes the URL, which may contain a token."""
 
 
 async def call(
@@ -28,9 +27,10 @@ async def call(
     follows: bool = False,
     reuse: bool = False,
 ) -> Answer:
-    """`url` is sent as it is written. A redirect is followed only if `follows`. The answer's body is not decoded.
+    """Sends one request and returns the response, without decompressing its body.
 
-    With `reuse`, the connection stays open for later calls, until `hang_up`.
+    `url` is sent exactly as written. Redirects are followed only if `follows` is true. With `reuse`, the connection
+    stays open for later calls, until `hang_up`.
     """
     import aiohttp  # slow to import, and most commands never call
 
@@ -53,7 +53,7 @@ async def call(
             async for chunk in reply.content.iter_any():
                 received += chunk
                 if len(received) > largest:
-                    raise CallFailed(f"the answer is over {largest} bytes")
+                    raise CallFailed(f"the response is larger than {largest} bytes")
             head = b"".join(b"%b: %b\r\n" % header for header in reply.raw_headers)
             return Answer(reply.status, head, bytes(received))
     except (aiohttp.ClientError, TimeoutError, ValueError) as error:
@@ -73,7 +73,7 @@ def _kept_connections() -> "aiohttp.TCPConnector":
 
     class QuietConnector(aiohttp.TCPConnector):
         async def connect(self, *arguments: Any, **options: Any) -> aiohttp.connector.Connection:
-            """aiohttp would take a stray answer on an idle connection for the answer to the next caller's question."""
+            """Skips an idle connection with unread data, which aiohttp would return as the next response."""
             while True:
                 connection = await super().connect(*arguments, **options)
                 if connection.protocol is not None and not connection.protocol.should_close:
@@ -85,7 +85,9 @@ def _kept_connections() -> "aiohttp.TCPConnector":
 
 @lru_cache(256)
 def _proxy_for(origin: URL) -> str | None:
-    """HTTPS_PROXY and NO_PROXY. Plain http never goes to a proxy, which could read the credentials in it."""
+    """The proxy from HTTPS_PROXY and NO_PROXY. Plain http never uses one, as the proxy could read its credentials."""
+    from urllib.request import getproxies, proxy_bypass  # slow to import
+
     proxy = getproxies().get("https") if origin.scheme == "https" else None
     if not proxy or proxy_bypass(origin.host_port_subcomponent or ""):
         return None

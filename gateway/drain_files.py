@@ -23,7 +23,10 @@ def marked_busy(config: Config) -> Iterator[None]:
 
 
 def mark_busy(config: Config, busy: bool) -> None:
-    """There is one marker for all workers. With several, `ls busy.*` fails if one goes while the others stay."""
+    """Creates or removes the busy marker.
+
+    All workers share one marker. With one each, a script's `ls busy.*` could fail while a worker is still busy.
+    """
     if not config.drain_dir:
         return
     marker = Path(config.drain_dir, "busy.0")

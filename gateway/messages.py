@@ -1,4 +1,4 @@
-"""Requests and answers as plain values. Header bytes are never decoded, so they leave as they came."""
+"""Requests and responses as plain values. Header bytes are never decoded, so they are forwarded unchanged."""
 
 import re
 from collections.abc import Callable, Sequence
@@ -14,7 +14,8 @@ HOP_BY_HOP = frozenset(
     b"proxy-authenticate proxy-authorization".split()
 )
 FRAMING = HOP_BY_HOP | {b"content-length"}
-# A client's own record id would defeat a backend's unique constraint. CGI-style servers read `_` as `-`.
+# A client must not set Idempotency-Record, because a backend may have a unique constraint on it. CGI-style servers read
+# `_` as `-`, so both spellings are dropped.
 _NOT_FORWARDED = HOP_BY_HOP | {b"idempotency-record", b"idempotency_record"}
 REPEAT = b"\n"
 """Joins the values of a repeated header in `Request.fields`; it cannot occur inside one."""
@@ -94,7 +95,7 @@ def tokens(value: bytes) -> set[bytes]:
 
 
 def cookies(request: Request) -> list[Header]:
-    # http.cookies drops every cookie after one that it dislikes, which would merge callers.
+    # http.cookies is not used: it drops every cookie after a malformed one, so two callers could look the same.
     pairs = request.fields.get(b"cookie", b"").replace(REPEAT, b";").split(b";")
     return [(name.strip(), value.strip()) for name, _, value in (pair.partition(b"=") for pair in pairs) if name]
 
@@ -109,6 +110,6 @@ def header_value(head: bytes, name: bytes) -> bytes | None:
 
 
 def header_remover(*names: bytes) -> Callable[[bytes], bytes]:
-    """A function that takes the named headers out of a head."""
+    """Returns a function that removes the named headers from a block of header lines."""
     remove = re.compile(rb"\n(?i:%b):[^\n]*" % b"|".join(map(re.escape, names))).sub
     return lambda head: remove(b"", b"\n" + head)[1:]

@@ -45,8 +45,8 @@ KINDS = {
         409,
         1,
         "Request still running",
-        "The first request with this key is still running. Retry with the same key to get its answer.",
-        "Your first click is still being worked on. Wait a moment before you do anything else.",
+        "The first request with this key is still running. Retry with the same key to get its response.",
+        "Your first submission is still being processed. Wait a moment before you do anything else.",
     ),
     "credential_changed": Kind(
         409,
@@ -73,15 +73,15 @@ KINDS = {
         502,
         5,
         "Outcome unknown",
-        "The backend may have acted, so the request will not be sent again for now. Do not use a new key. "
+        "The request may have been executed, so it will not be sent again for now. Do not use a new key. "
         "Retry later with the same key, or give the record id to the service's operator.",
         _CHECK_FIRST,
     ),
     "response_not_stored": Kind(
         502,
         None,
-        "Done, but the answer was not kept",
-        "The backend has already answered this request. Do not use a new key; look the result up instead.",
+        "Request executed, but the response was not stored",
+        "The backend has already processed this request. Do not use a new key; look up the result instead.",
         "The form has already been sent.",
     ),
     "store_unavailable": Kind(503, 1, "Record store unavailable", _SAFE_TO_RETRY, _TRY_SOON),
@@ -91,7 +91,10 @@ KINDS = {
 
 
 class Problem(Exception):
-    """A refusal. `reason` goes to the client and the log, so it never quotes the request; `cause` only to the log."""
+    """An error response from the gateway itself.
+
+    `reason` goes to the client and the log, so it must never quote the request. `cause` goes only to the log.
+    """
 
     def __init__(
         self,
@@ -133,7 +136,7 @@ class Problem(Exception):
             "status": self.status,
             "code": self.code,
             "detail": self.detail,
-            # stripe-node takes any body without `error` for a success.
+            # stripe-node treats any body without an `error` member as a success.
             "error": {"type": "idempotency_error", "code": self.code, "message": self.detail},
         }
         if self.record:
@@ -153,4 +156,4 @@ class Problem(Exception):
 
 
 def no_room() -> Problem:
-    return Problem("overloaded", "The gateway is holding as much in memory as it may.")
+    return Problem("overloaded", "The gateway has reached its memory limit for requests and responses.")

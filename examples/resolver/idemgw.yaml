@@ -1,4 +1,4 @@
-# A service that knows nothing of keys, but stores the client's own reference with each refund.
+# A service that does not support idempotency keys, but stores the client's own reference with each refund.
 upstream: ${SHOP_URL:-http://127.0.0.1:3000}
 caller: {header: X-Tenant-Id}
 
@@ -12,7 +12,7 @@ routes:
       found: $.data[*]
       same: {$.tenant: "{caller}", $.reference: "{reference}"}
       since: $.created_at
-      # What the service itself answers.
+      # Build the same response that the service would have sent.
       status: 201
       answer: {refund: {id: "{item.id}", reference: "{reference}", amount: "{item.amount}"}}
       answer_headers: {Location: "/refunds/{item.id}"}

@@ -1,4 +1,4 @@
-"""Answers the reconciler's questions from a SQL table, for a service that has no lookup endpoint.
+"""Answers the reconciler's lookups from a SQL table, for a service that has no lookup endpoint.
 
     RESOLVER_TOKEN=... python resolver.py shop.db 127.0.0.1:9000
 
@@ -47,7 +47,7 @@ class Resolver(BaseHTTPRequestHandler):
                 raise ValueError(f"the body must have 1 to {LARGEST_QUESTION} bytes")
             return self.answer(200, {"data": rows(json.loads(self.rfile.read(length)))})
         except (ValueError, sqlite3.Error) as error:
-            # Never an empty list: under an `absent` rule that would release the key.
+            # Never return an empty list on an error: an `absent` rule would then release the key.
             self.log_error("%s", error)
             return self.answer(500, {"error": "the lookup failed"})
 

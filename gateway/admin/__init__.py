@@ -11,7 +11,7 @@ __all__ = ["Admin", "Status"]
 
 
 def __getattr__(name: str) -> object:
-    """`idemgw keys` needs the operations, but not aiohttp, which is slow to import."""
+    """Imports Admin lazily: `idemgw keys` needs this package but not aiohttp, which is slow to import."""
     if name != "Admin":
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     from gateway.admin.server import Admin

@@ -17,7 +17,7 @@ from gateway.admin.overview import Overview, overview
 from gateway.admin.status import Status
 from gateway.records.states import Refused
 
-SWITCHED_OFF = "the records API and the console are off; set `admin.token` to switch them on"
+SWITCHED_OFF = "the records API and the console are disabled; set `admin.token` to enable them"
 
 _DESCRIPTION = "/api/openapi.json"
 _LARGEST_INPUT = 1 << 20
@@ -36,13 +36,13 @@ class Api:
 
     @web.middleware
     async def _guard(self, request: web.Request, handler: Handler) -> web.StreamResponse:
-        """Turns refusals into answers. Each handler checks the token itself, so no spelling of a path avoids it."""
+        """Turns refusals into responses. Each handler checks the token itself, so no odd URL can bypass the check."""
         try:
             return await handler(request)
         except Refused as refusal:
             return _error(refusal.code, str(refusal), {str(name): value for name, value in refusal.overrides.items()})
         except web.HTTPRequestEntityTooLarge:
-            return _error("too_large", "the request's body is too large")
+            return _error("too_large", "the request body is too large")
         except web.HTTPMethodNotAllowed as error:
             response = _error("method_not_allowed", f"this path takes {error.headers['Allow']}")
             response.headers["Allow"] = error.headers["Allow"]
@@ -51,7 +51,7 @@ class Api:
             return _error("not_found", f"nothing is at this path; {_DESCRIPTION} describes the API")
 
     def _token(self) -> bytes:
-        """Read afresh, since a reload may set, change or remove it."""
+        """Read on every call, since a reload may set, change or remove the token."""
         secret = self._status.config.admin.token
         if not secret or not (token := secret.get_secret_value().strip()):
             raise Refused("api_off", SWITCHED_OFF)
@@ -59,7 +59,7 @@ class Api:
 
     def _authorize(self, request: web.Request) -> None:
         scheme, _, given = request.headers.get("Authorization", "").partition(" ")
-        # Digests have one length, so the time taken does not tell the token's either.
+        # Compare digests, so that the time taken does not reveal the token's length.
         digests = [
             hashlib.sha256(token).digest()
             for token in (self._token(), given.strip().encode("utf-8", "surrogateescape"))
@@ -75,7 +75,7 @@ class Api:
         self._authorize(request)
         operations = Operations(self._status.config, self._status.ledger)
         id = parse_id(request.match_info["id"]) if "id" in request.match_info else b""
-        # Escapes and base64 make an answer larger in JSON than it is.
+        # Escapes and base64 make a response body larger inside JSON.
         largest = _LARGEST_INPUT + (2 * largest_answer(self._status.config) if endpoint.input is Resolve else 0)
         given = await _decode(request.clone(client_max_size=largest), endpoint.input) if endpoint.input else None
         if isinstance(given, Signed):

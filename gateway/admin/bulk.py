@@ -1,4 +1,4 @@
-"""Choosing many records to release. The state table still judges each one when it is released."""
+"""Selects records for a bulk release. Each one is checked again when it is released."""
 
 import time
 from collections import Counter
@@ -19,7 +19,7 @@ _MOST_PREVIEWED = 20_000
 
 class Selected(NamedTuple):
     now: datetime
-    """When the walk began."""
+    """When the scan began."""
     chosen: list[RecordView]
     left_out: list[Entry]
     is_complete: bool
@@ -36,7 +36,7 @@ class LeftOut(msgspec.Struct):
 class Preview(msgspec.Struct):
     now: datetime
     records: Annotated[
-        list[Previewed], Meta(description=f"Send these to be released, {LARGEST_PAGE} at a time at most.")
+        list[Previewed], Meta(description=f"The records to release. Send at most {LARGEST_PAGE} in one call.")
     ]
     sample: Annotated[list[RecordView], Meta(description=f"The first {SHOWN}.")]
     causes: dict[str, int]
@@ -93,7 +93,7 @@ def count_left_out(entries: list[Entry]) -> LeftOut:
 
 
 def _is_newer(entry: Entry, then: int, force: bool) -> bool:
-    """Whether it reached its state, or stopped needing force, only after that time."""
+    """Whether the record reached its state, or stopped needing `force`, after the time `then`."""
     if not isinstance(entry, RecordView):
         return False
     since = entry.changed_at if force else max(entry.changed_at, entry.may_run_until or entry.changed_at)

@@ -24,7 +24,7 @@ class ApiError(msgspec.Struct):
     code: str
     detail: str
     overrides: Annotated[
-        dict[str, bool | str], Meta(description="Fields that, added to the call, would make the change all the same.")
+        dict[str, bool | str], Meta(description="Fields that you can add to the call to make the change anyway.")
     ]
 
 
@@ -69,7 +69,7 @@ ENDPOINTS = [
         "list",
         "GET",
         "/api/records",
-        "A page of records; open ones come longest unknown first",
+        "List records. Open records are sorted with the longest unknown first",
         Query,
         Page,
         lambda call: call.operations.listing.page(call.input),
@@ -79,7 +79,7 @@ ENDPOINTS = [
         "search",
         "POST",
         "/api/records/search",
-        "Find a key's records; without `caller`, those of callers are found only while they are open",
+        "Find the records of a key. Give `caller` to find a caller's settled records too",
         Search,
         Page,
         lambda call: call.operations.listing.find(call.input, any_caller=True),
@@ -99,7 +99,7 @@ ENDPOINTS = [
         "releaseAll",
         "POST",
         "/api/records/release",
-        "Release the records of a list, each only if it is still as the list showed it",
+        "Release a list of records. A record that has changed since the preview is skipped",
         BulkRelease,
         BulkResult,
         lambda call: call.operations.release_all(call.input),
@@ -109,7 +109,7 @@ ENDPOINTS = [
         "show",
         "GET",
         "/api/records/{id}",
-        "One record, without its stored answer",
+        "One record, without its stored response",
         None,
         RecordView,
         lambda call: call.operations.show(call.id),
@@ -119,7 +119,7 @@ ENDPOINTS = [
         "resolve",
         "POST",
         "/api/records/{id}/resolve",
-        "The backend acted: store the answer that retries will get",
+        "The backend acted: store the response that retries will get",
         Resolve,
         RecordView,
         lambda call: call.operations.resolve(call.id, call.input),
@@ -139,7 +139,7 @@ ENDPOINTS = [
         "redact",
         "POST",
         "/api/records/{id}/redact",
-        "Erase the stored answer, the noted fields and what is known of the client; the state stays",
+        "Erase the stored response, the noted fields and the client's details. The state does not change",
         Change,
         RecordView,
         lambda call: call.operations.redact(call.id, call.input),
@@ -149,7 +149,7 @@ ENDPOINTS = [
         "acknowledge",
         "POST",
         "/api/records/{id}/acknowledge",
-        "A contradiction has been dealt with: take the record out of the queue",
+        "Mark a contradiction as handled, and take the record out of the queue",
         Change,
         RecordView,
         lambda call: call.operations.acknowledge(call.id, call.input),
@@ -159,7 +159,7 @@ ENDPOINTS = [
         "view",
         "POST",
         "/api/records/{id}/view",
-        "Show the stored answer or a candidate, and record who looked",
+        "Show the stored response or a candidate, and record who looked",
         View,
         StoredAnswer,
         lambda call: call.operations.view(call.id, call.input),

@@ -1,4 +1,4 @@
-"""What an operator can ask for. The commands and the API build the same values, so both refuse the same input."""
+"""The inputs of an operator's actions. The commands and the API share them, so both validate the same way."""
 
 import re
 from datetime import UTC, datetime
@@ -62,12 +62,14 @@ class Query(Filter, kw_only=True):
     state: Annotated[
         Listed,
         Meta(
-            description="`queue` is what needs a person: `unknown` and `contradicted`. `open` adds `in_progress`. "
-            "These are read from an index, and the rest walk the whole store."
+            description=(
+                "`queue` lists what needs an operator: `unknown` and `contradicted`. `open` adds `in_progress`. "
+                "These use an index. The other states scan the whole store."
+            )
         ),
     ] = "open"
     limit: Annotated[int, Meta(ge=1, le=LARGEST_PAGE, description="About how many records a page holds.")] = 50
-    cursor: Annotated[str, Meta(description="The `next` of the page before.")] = ""
+    cursor: Annotated[str, Meta(description="The `next` value of the previous page.")] = ""
 
     def __post_init__(self) -> None:
         _check_choice("state", self.state, get_args(Listed))
@@ -76,10 +78,12 @@ class Query(Filter, kw_only=True):
 class Selection(Filter, kw_only=True):
     """The records that a bulk release would take."""
 
-    states: Annotated[list[Releasable], Meta(min_length=1, description="`failed` walks the whole store.")] = (
+    states: Annotated[list[Releasable], Meta(min_length=1, description="`failed` scans the whole store.")] = (
         msgspec.field(default_factory=lambda: ["unknown"])
     )
-    as_of: Annotated[str, Meta(description=f"Only what a preview at this time would have selected. {_TIME}")] = ""
+    as_of: Annotated[str, Meta(description=f"Select only what a preview at this time would have selected. {_TIME}")] = (
+        ""
+    )
     force: Annotated[bool, Meta(description="Also select attempts that may still be running.")] = False
 
     def __post_init__(self) -> None:
@@ -89,7 +93,7 @@ class Selection(Filter, kw_only=True):
 
 class Search(Input, kw_only=True):
     key: Annotated[str, Meta(description="An idempotency key, or a webhook's delivery id.")]
-    caller: Annotated[str, Meta(description="The value that names the caller, where routes set `caller`.")] = ""
+    caller: Annotated[str, Meta(description="The caller's id, for routes that set `caller`.")] = ""
 
     def __post_init__(self) -> None:
         if not (self.key and self.key.isascii() and self.key.isprintable()):
@@ -127,14 +131,15 @@ class Change(Signed, kw_only=True):
 
 
 class View(Change, kw_only=True):
-    candidate: Annotated[str | None, Meta(description="The id of a candidate, to show in place of the answer.")] = None
+    candidate: Annotated[str | None, Meta(description="The id of a candidate, to show instead of the response.")] = None
 
 
 class Release(Change, kw_only=True):
     force: Annotated[
-        bool, Meta(description="Act while the attempt may still be running; with `state`, release a completed record.")
+        bool,
+        Meta(description=("Act even if the attempt may still be running. With `state`, release a completed record.")),
     ] = False
-    despite_evidence: Annotated[bool, Meta(description="Act although the record has evidence of an effect.")] = False
+    despite_evidence: Annotated[bool, Meta(description="Act even if the record has evidence of an effect.")] = False
 
     @property
     def decision(self) -> Decision:
@@ -142,16 +147,14 @@ class Release(Change, kw_only=True):
 
 
 class Resolve(Change, kw_only=True):
-    force: Annotated[bool, Meta(description="Act while the attempt may still be running.")] = False
+    force: Annotated[bool, Meta(description="Act even if the attempt may still be running.")] = False
     candidate: Annotated[
         str | None,
-        Meta(description="The id of one of the record's candidates, in place of a status, body and headers."),
+        Meta(description="The id of one of the record's candidates, instead of a status, body and headers."),
     ] = None
     status: Annotated[int | None, Meta(description="200 to 599. From 400, the record becomes `failed`.")] = None
-    body: Annotated[str | None, Meta(description="Required, if only as an empty string, unless 204, 205 or 3xx.")] = (
-        None
-    )
-    body_base64: Annotated[bytes | None, Meta(description="In place of `body`, for bytes that are not UTF-8.")] = None
+    body: Annotated[str | None, Meta(description="Required, except with 204, 205 or 3xx. It may be empty.")] = None
+    body_base64: Annotated[bytes | None, Meta(description="Instead of `body`, for bytes that are not UTF-8.")] = None
     headers: Annotated[
         list[tuple[str, str]], Meta(description="Names and values. Content-Type defaults to `application/json`.")
     ] = msgspec.field(default_factory=list)
@@ -161,7 +164,7 @@ class Resolve(Change, kw_only=True):
         return super().decision._replace(force=self.force)
 
     def answer(self, largest: int) -> Answer | None:
-        """None for a candidate. A wrong answer cannot be taken back, so anything doubtful is refused."""
+        """The response to store, or None for a candidate. It cannot be taken back, so validation is strict."""
         if self.candidate is not None:
             if self.headers or (self.status, self.body, self.body_base64) != (None, None, None):
                 invalid("a candidate has its own status, headers and body; leave them out")
@@ -176,13 +179,13 @@ class Resolve(Change, kw_only=True):
         if body is None and self.status not in _BODILESS and not 300 <= self.status < 400:
             invalid("give the body that retries will get, even if it is empty")
         if body and self.status in _BODILESS:
-            invalid(f"a {self.status} answer has no body")
+            invalid(f"a {self.status} response cannot have a body")
         if body and len(body) > largest:
-            invalid(f"the body is over max_response, which is {largest} bytes")
+            invalid(f"the body is larger than max_response, which is {largest} bytes")
         headers = list(self.headers)
         named = {name.lower(): value for name, value in headers}
         if self.status in _REDIRECTS and not named.get("location", "").strip():
-            invalid(f"a {self.status} answer needs a Location header")
+            invalid(f"a {self.status} response needs a Location header")
         if body and "content-type" not in named:
             headers.append(("Content-Type", "application/json"))
         is_json = re.match(r"(?i)\s*[^;]*[/+]json\s*(;|$)", named.get("content-type", "application/json"))
@@ -228,14 +231,14 @@ def _check_json(body: bytes) -> None:
     try:
         msgspec.json.decode(body.decode(), type=msgspec.Raw)
     except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
-        invalid(f"the body is not valid JSON ({error}); mend it, or give another Content-Type")
+        invalid(f"the body is not valid JSON ({error}); fix it, or give another Content-Type")
 
 
 def _header_line(name: str, value: str) -> bytes:
     if not re.fullmatch(HEADER_NAME, name):
         invalid(f"{name!a} is not a header name")
     if name.lower().encode() in _SET_BY_GATEWAY:
-        invalid(f"leave out the {name} header; the gateway deals with it")
+        invalid(f"leave out the {name} header; the gateway sets it")
     if not re.fullmatch(r"[\t -~]*", value):
         invalid(f"the value of the {name} header must be printable ASCII")
     return f"{name}: {value.strip()}\r\n".encode()

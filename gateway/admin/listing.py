@@ -37,10 +37,10 @@ from gateway.store.contract import Position
 
 _DUE = ("queue", "unknown", "contradicted")
 _INDEXED = ("open", "in_progress", *_DUE)
-_PAGE_SECONDS = 1  # a filter that matches little gives a short page rather than a long wait
-AT_ONCE = 100  # requests share the store's connection and the event loop, and get their turn between steps
+_PAGE_SECONDS = 1  # if a filter matches few records, return a short page after this time
+AT_ONCE = 100  # records per step; client requests use the store and the event loop between steps
 _MOST_SEARCHED = 20_000
-_NOT_A_CURSOR = "`cursor` is not the `next` of a page of this list"
+_NOT_A_CURSOR = "`cursor` is not valid; use the `next` value from the previous page of the same list"
 
 Wanted = Callable[[Record], bool]
 
@@ -52,7 +52,7 @@ class Listing:
         self._store = records.store
 
     async def page(self, query: Query) -> Page:
-        """Open records come longest unknown first, and the others in no order."""
+        """Open records are sorted with the longest unknown first. Other records have no order."""
         with refusing():
             now, stop_at = await self._store.now(), time.monotonic() + _PAGE_SECONDS
             wanted, cursor = _filter(query, now), query.cursor
@@ -64,7 +64,7 @@ class Listing:
                     return Page(moment(now), records, cursor or None)
 
     async def pages(self, query: Query) -> AsyncIterator[Page]:
-        """Every page, and no record twice: one that is written during the walk can come round again."""
+        """Yields every page. Removes repeats, because a scan can return a record again if it was written meanwhile."""
         seen: set[str] = set()
         while True:
             page = await self.page(query)
@@ -76,27 +76,32 @@ class Listing:
             query = replace(query, cursor=page.next)
 
     async def find(self, search: Search, *, any_caller: bool = False) -> Page:
-        """The caller is part of a record's id. `any_caller` is for looking, where a wrong guess does no harm."""
+        """Finds the records of a key.
+
+        The caller is part of a record's id. `any_caller` also returns records that may be another caller's, so use it
+        only to show records, never to change them.
+        """
         keys = {search.key}
         with contextlib.suppress(Problem):
             keys.add(parse_key(search.key))
         rules = [method for route in self._config.routes if route.caller for method in route.caller.methods]
         given = search.caller.encode("utf-8", "surrogateescape")
-        nameless = {("", b""), *((rule.scope, b"") for rule in rules)}  # such a record may be anybody's
+        nameless = {("", b""), *((rule.scope, b"") for rule in rules)}  # records that have no caller
         named = {(rule.scope, given if rule.verified else shared_if_unstable(given)) for rule in rules}
         with refusing():
             now = await self._store.now()
             found = await self._records_in(named if given and rules else nameless, keys)
             if any_caller and rules and given and not found:
                 found = await self._records_in(nameless, keys)
-            # An id tells neither whose the key is, nor which delivery it is part of until that has succeeded.
+            # Without the caller, the id cannot be computed. The same is true of a webhook delivery that has not
+            # succeeded yet. Search the open records for these.
             holds_deliveries = any(route.key.parts and route.on_unknown == "hold" for route in self._config.routes)
             if not given and (any_caller if rules else holds_deliveries):
                 found += await self._open_records_of(keys, now)
         return Page(moment(now), list({entry.id: entry for entry in found}.values()))
 
     async def _records_in(self, spaces: set[tuple[str, bytes]], keys: set[str]) -> list[Entry]:
-        """`spaces` are callers, each with its scope."""
+        """`spaces` holds (scope, caller) pairs."""
         ids = [
             record_id(self._config.namespace, scope, caller, key, composite=composite)
             for scope, caller in sorted(spaces)
@@ -175,5 +180,5 @@ def _filter(query: Query, now: int) -> Wanted:
 
 
 def _delivery_id(record: Record) -> str:
-    """A key that is made of parts is its readable part and a digest."""
+    """A key made of parts is stored as `READABLE_PART:DIGEST`. Returns the readable part."""
     return re.sub(":[0-9a-f]{32}$", "", record.key)

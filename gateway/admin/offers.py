@@ -1,4 +1,4 @@
-"""What an operator can do with a record now. It is found by trying each change, so no tool has a copy of the rules."""
+"""The actions that a record allows now. Each is tried on a copy, so the console and commands repeat no rules."""
 
 from collections.abc import Callable
 from typing import Annotated, Literal
@@ -20,9 +20,9 @@ _TRIALS: dict[Action, Callable[[Record, int, Decision], Record]] = {
     "acknowledge": states.acknowledge,
 }
 _CONSEQUENCES: dict[Action, str] = {
-    "resolve": "Every retry with this key gets the answer. Once one has, it cannot be taken back.",
+    "resolve": "Every retry with this key gets this response. Once a client has received it, it cannot be taken back.",
     "release": "The next retry with this key runs as new. If the backend did act, it acts twice.",
-    "acknowledge": "The contradiction no longer keeps the record in the queue. Its history stays.",
+    "acknowledge": "The record leaves the queue unless its outcome is unknown. Its history stays.",
 }
 
 
@@ -42,7 +42,7 @@ class Offer(msgspec.Struct):
 
 
 def offers(record: Record, now: int) -> dict[Action, Offer]:
-    """For a call that gives the record's `state` and `attempt`."""
+    """The actions that are possible for a call that names the record's current `state` and `attempt`."""
     as_seen = Decision("", "", state=record.state, attempt=record.attempt)
     offered = {}
     for action, trial in _TRIALS.items():
@@ -60,10 +60,8 @@ def offers(record: Record, now: int) -> dict[Action, Offer]:
 
 def after_redaction(state: str) -> str:
     if state == State.RELEASED.label:
-        return (
-            "The noted fields and what is known of the client are erased. The key stays free, so a retry runs as new."
-        )
+        return "The noted fields and the client's details are erased. The key stays free, so a retry runs as new."
     return (
-        "The answer, the noted fields and what is known of the client are erased. "
-        "The key stays used, and retries get an error."
+        "The response, the noted fields and the client's details are erased. The key stays used, and retries get an "
+        "error."
     )

@@ -5,6 +5,7 @@ from typing import Any
 
 import msgspec
 
+from gateway import __version__
 from gateway.admin.endpoints import ENDPOINTS, ERRORS, ApiError, Endpoint
 
 _ID = {"name": "id", "in": "path", "required": True, "schema": {"type": "string", "pattern": "^[0-9a-fA-F]{32}$"}}
@@ -21,7 +22,7 @@ def description() -> dict[str, Any]:
         "openapi": "3.1.0",
         "info": {
             "title": "idemgw records API",
-            "version": "1",
+            "version": __version__,
             "description": "On the admin listener, and off unless `admin.token` is set.",
         },
         "security": [{"token": []}],

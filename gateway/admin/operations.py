@@ -1,6 +1,6 @@
-"""Everything that an operator can do with records. The commands and the API both come here.
+"""Everything that an operator can do with records. The commands and the API both use this module.
 
-Each method raises Refused, and then has changed nothing unless its message says so.
+Each method may raise Refused. Nothing has changed then, unless the message says so.
 """
 
 import asyncio
@@ -83,7 +83,7 @@ class Operations:
             if change.candidate is not None:
                 return _candidate(record, change.candidate)
             if not record.answer:
-                raise Refused("wrong_state", f"the record is {record.state.label} and has no stored answer")
+                raise Refused("wrong_state", f"the record is {record.state.label} and has no stored response")
             return record.answer
 
         answer = await self._audited(id, change, "" if change.candidate is None else "a candidate", pick)
@@ -92,13 +92,15 @@ class Operations:
     async def view_request(self, id: bytes, change: Change) -> RequestView:
         def pick(record: Record) -> RequestView:
             if not record.details.request:
-                raise Refused("wrong_state", "a request is kept only under `keep_request`, while its record is open")
+                raise Refused(
+                    "wrong_state", "no request was kept; that needs `keep_request`, and ends when the record is settled"
+                )
             return request_view(record, record.details.request)
 
         return await self._audited(id, change, "the request", pick)
 
     async def release_all(self, bulk: BulkRelease, after_step: Callable[[], None] = lambda: None) -> BulkResult:
-        """Each record is released only as it was previewed. Once the store fails, the rest are not tried."""
+        """Skips a record that has changed since the preview. Stops when the store fails."""
         result = BulkResult([], [])
 
         async def release(seen: Previewed) -> None:
@@ -149,4 +151,4 @@ def _candidate(record: Record, id: str | None) -> Answer:
     for candidate in record.details.candidates:
         if candidate_id(candidate) == id:
             return candidate.answer
-    raise Refused("changed", "the record has no such candidate; look at it again")
+    raise Refused("changed", "the record has no such candidate; read the record again")

@@ -18,7 +18,7 @@ STATUSES = {
     "unreadable": 409,
     "store_unavailable": 503,
 }
-"""Each code, and the HTTP status that it goes out with."""
+"""The HTTP status for each refusal code."""
 
 
 @contextlib.contextmanager
@@ -28,5 +28,5 @@ def refusing() -> Iterator[None]:
     except Unreadable as error:
         raise Refused("unreadable", str(error)) from None
     except StoreError as error:
-        doubt = "; a change may have been written, so look at the record again" if error.maybe_written else ""
+        doubt = "; the change may have been written, so read the record again" if error.maybe_written else ""
         raise Refused("store_unavailable", f"{error}{doubt}") from None

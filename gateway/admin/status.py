@@ -17,7 +17,7 @@ class Status:
     refresh: Callable[[], Awaitable[None]]
     """Brings `census` and the metrics up to date."""
     let_workers_resume: Callable[[], Awaitable[None]]
-    """After it, `is_ready` agrees with what every worker does with a new key."""
+    """Waits until all workers have seen that draining has ended, so that `is_ready` is true of each of them."""
     census: Census | None = None
     workers: Callable[[], dict[str, int]] | None = None
     """If there are several, how many are in each state."""

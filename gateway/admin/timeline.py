@@ -1,4 +1,4 @@
-"""A record's attempts and its audit trail, as one story in plain sentences."""
+"""A record's attempts and its audit trail, as one list of sentences in time order."""
 
 from collections.abc import Iterator
 from typing import Annotated, NamedTuple
@@ -14,15 +14,15 @@ Kind = Annotated[
 ]
 
 _CAUSES: dict[str, str] = {
-    Failure.TIMEOUT: "the backend did not answer in time",
+    Failure.TIMEOUT: "the backend did not respond in time",
     Failure.RESET: "the connection was reset",
     Failure.CLOSED: "the backend closed the connection",
-    Failure.CUT: "the answer was cut short",
-    Failure.MALFORMED: "the answer was not valid HTTP",
+    Failure.CUT: "the response was cut short",
+    Failure.MALFORMED: "the response was not valid HTTP",
     Failure.REFUSED: "the backend refused the connection",
-    "proxy_lost_it": "a proxy behind the gateway lost the answer",
+    "proxy_lost_it": "a proxy behind the gateway lost the response",
     "proxy_sent_nothing": "a proxy behind the gateway had nowhere to send it",
-    LEASE_LAPSED: "the gateway that held the request recorded no outcome in time",
+    LEASE_LAPSED: "the gateway that forwarded the request did not record an outcome in time",
 }
 
 
@@ -35,12 +35,12 @@ class Step(NamedTuple):
 
 
 def steps(record: Record) -> list[Step]:
-    """Oldest first. Of two in one millisecond, the earlier attempt's comes first."""
+    """Oldest first. Within one millisecond, the earlier attempt comes first."""
     attempts = sorted(history.attempts(record), key=lambda attempt: attempt.started_at)
     numbers = {attempt.token: number for number, attempt in enumerate(attempts, 1)}
     found = [step for attempt in attempts for step in _of_attempt(record, attempt, numbers[attempt.token])]
     if (details := record.details).retries and details.last_retry_at:
-        text = f"Retries that were told outcome_unknown: {details.retries}. This was the last one counted."
+        text = f"Retries that got outcome_unknown: {details.retries}. This was the last one counted."
         found.append(Step(details.last_retry_at, "retries", numbers[record.attempt], "", text))
     found += [
         Step(entry.at, entry.action, numbers.get(entry.attempt), entry.who, entry.why) for entry in record.history
@@ -53,12 +53,12 @@ def _of_attempt(record: Record, attempt: Attempt, number: int) -> Iterator[Step]
     named = f", with request id {attempt.request_id}" if attempt.request_id else ""
     yield Step(attempt.started_at, "started", number, "", f"Attempt {number} started{through}{named}.")
     if ending := attempt.ending:
-        told = f" The client was told {ending.told}." if ending.told else ""
+        told = f" The client got {ending.told}." if ending.told else ""
         yield Step(_ended_at(record, attempt, ending), ending.state.label, number, "", f"{_ended(ending)}.{told}")
 
 
 def _ended_at(record: Record, attempt: Attempt, ending: Ending) -> int:
-    """The holder only estimates the store's time, and can be a few milliseconds late."""
+    """A gateway only estimates the store's time, so keep an attempt's end before the events that followed it."""
     after = [each.started_at for each in history.attempts(record) if each.started_at > attempt.started_at]
     decisions = (Action.RESOLVE, Action.RELEASE)
     after += [entry.at for entry in record.history if entry.attempt == attempt.token and entry.action in decisions]
@@ -71,5 +71,5 @@ def _ended(ending: Ending) -> str:
     if not ending.cause:
         return text
     status = ending.cause.removeprefix("status_")
-    why = _CAUSES.get(ending.cause) or (f"the backend answered {status}" if status != ending.cause else "")
+    why = _CAUSES.get(ending.cause) or (f"the backend returned {status}" if status != ending.cause else "")
     return f"{text}: {why} ({ending.cause})" if why else f"{text} ({ending.cause})"

@@ -40,7 +40,7 @@ class TimelineEntry(msgspec.Struct):
 
 
 class CandidateView(msgspec.Struct):
-    """An answer that the reconciler could not be sure of. `view` shows it, and `resolve` accepts it."""
+    """A response that the reconciler found but could not be sure of. `view` shows it, and `resolve` accepts it."""
 
     id: str
     status: int
@@ -56,7 +56,7 @@ class Reconciliation(msgspec.Struct):
 
 
 class RecordView(msgspec.Struct, tag_field="kind", tag="record"):
-    """Text that is not known is empty. Everything that came from a request is untrusted."""
+    """A text field is empty if its value is not known. Do not trust text that came from a request."""
 
     id: str
     state: StateName
@@ -65,7 +65,7 @@ class RecordView(msgspec.Struct, tag_field="kind", tag="record"):
     route: str
     method: str
     path: str
-    query: Annotated[str, Meta(description="With the values that could be secrets hidden.")]
+    query: Annotated[str, Meta(description="Values that could be secrets are hidden.")]
     caller: Annotated[str, Meta(description="Empty if there is none, or if the value could be a credential.")]
     notes: dict[str, str]
     cause: str
@@ -77,9 +77,9 @@ class RecordView(msgspec.Struct, tag_field="kind", tag="record"):
     client_address: Annotated[str, Meta(description="The other end of the connection, which may be a proxy.")]
     forwarded_for: Annotated[str, Meta(description="X-Forwarded-For, as it came.")]
     user_agent: str
-    last_words: Annotated[str, Meta(description="The start of an answer that could not be used, or the failure.")]
+    last_words: Annotated[str, Meta(description="The start of a response that could not be used, or the error.")]
     evidence: Annotated[str, Meta(description="What shows that the backend acted, although the state may not say so.")]
-    contradiction: Annotated[str, Meta(description="An answer that went against a release or a resolve.")]
+    contradiction: Annotated[str, Meta(description="A response that contradicts an earlier release or resolve.")]
     has_request: Annotated[bool, Meta(description="Whether `keep_request` has kept the request.")]
     trace_id: str
     started_at: datetime
@@ -87,7 +87,7 @@ class RecordView(msgspec.Struct, tag_field="kind", tag="record"):
     may_run_until: Annotated[datetime | None, Meta(description="Set while the record is open.")]
     expires_at: Annotated[datetime | None, Meta(description="Null while the record is held.")]
     status: int | None
-    stored_bytes: Annotated[int | None, Meta(description="The size of the stored body; null with no stored answer.")]
+    stored_bytes: Annotated[int | None, Meta(description="The size of the stored body; null if no response is stored.")]
     reconciliation: Reconciliation | None
     history: Annotated[list[AuditEntry], Meta(description="The audit trail.")]
     timeline: Annotated[list[TimelineEntry], Meta(description="Every attempt and the audit trail, oldest first.")]
@@ -96,7 +96,7 @@ class RecordView(msgspec.Struct, tag_field="kind", tag="record"):
 
 
 class UnreadableRecord(msgspec.Struct, tag_field="kind", tag="unreadable"):
-    """The record is there, and its key is refused, but it cannot be decoded."""
+    """The record exists but cannot be decoded. Requests with its key are refused."""
 
     id: str
     state: Literal["unreadable"]
@@ -110,14 +110,15 @@ class Page(msgspec.Struct):
     now: Annotated[datetime, Meta(description="The time on the store's clock.")]
     records: Annotated[list[Entry], Meta(description="Unreadable records are included whatever the filter.")]
     next: Annotated[
-        str | None, Meta(description="The cursor of the next page; null at the end. A page before it may be empty.")
+        str | None,
+        Meta(description="The cursor of the next page; null at the end. An empty page is not always the last."),
     ] = None
 
 
 class StoredAnswer(msgspec.Struct):
     status: int
     headers: Annotated[list[tuple[str, str]], Meta(description="The values of cookies are hidden.")]
-    body: Annotated[str | None, Meta(description="With any Content-Encoding undone; null if it is not UTF-8.")]
+    body: Annotated[str | None, Meta(description="The decompressed body; null if it is not UTF-8.")]
     body_base64: Annotated[bytes | None, Meta(description="Set if `body` is null.")]
 
 
@@ -195,7 +196,7 @@ def request_view(record: Record, request: KeptRequest) -> RequestView:
 
 
 def candidate_id(candidate: Candidate) -> str:
-    """By content, since the reconciler may replace the candidates while an operator looks at one."""
+    """A hash of the content, since the reconciler may replace the candidates while an operator looks at one."""
     return sha256(msgspec.msgpack.encode(candidate.answer)).hexdigest()[:12]
 
 

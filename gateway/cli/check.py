@@ -54,6 +54,6 @@ def _summary(route: "Route") -> str:
         return f"{route.mode}, {route.webhook} webhook, signature {'verified' if route.secret else 'not verified'}"
     if route.form:
         return f"{route.mode}, form, session cookie {route.form.session}"
-    caller = f"caller by {route.caller.scope}" if route.caller else "one key space"
+    caller = f"caller by {route.caller.scope}" if route.caller else "keys shared by all callers"
     key = "required" if route.required and not route.keyless else "optional"
     return ", ".join(filter(None, [route.mode, route.protocol, f"key {key}", caller]))

@@ -14,8 +14,10 @@ _EXAMPLE_UPSTREAM = "http://127.0.0.1:3000"
 
 
 def init(
-    file: Annotated[Path, typer.Argument(metavar="FILE", help="Where to write it; - prints it.")] = Path("idemgw.yaml"),
-    upstream: Annotated[str, typer.Option(metavar="URL", help="The backend.")] = _EXAMPLE_UPSTREAM,
+    file: Annotated[Path, typer.Argument(metavar="FILE", help="The file to write. Use - to print it instead.")] = Path(
+        "idemgw.yaml"
+    ),
+    upstream: Annotated[str, typer.Option(metavar="URL", help="The URL of your backend.")] = _EXAMPLE_UPSTREAM,
 ) -> None:
     """Write a commented starter configuration. Never overwrites a file."""
     from gateway.config.values import parse_origin
@@ -35,12 +37,14 @@ def init(
         with file.open("x", encoding="utf-8") as output:
             output.write(text)
     except FileExistsError:
-        fail(f"idemgw: {file} already exists and was left alone; name another file, as in `idemgw init other.yaml`")
+        fail(
+            f"idemgw: {file} already exists and was not changed; choose another name, such as `idemgw init other.yaml`"
+        )
     except OSError as error:
         fail(f"idemgw: cannot write {file}: {error.strerror}")
     name, shown = typer.format_filename(file), shlex.quote(typer.format_filename(file))
     typer.echo(
-        f"Wrote {name}. Choose a `caller` and name your routes in it, then:\n"
+        f"Wrote {name}. Choose a `caller` and list your routes in it, then:\n"
         f"  idemgw check -c {shown}\n"
         f"  idemgw explain -c {shown} /payments -H 'Idempotency-Key: k1' --json '{{\"amount\": 25}}'\n"
         f"  idemgw serve -c {shown}"

@@ -12,16 +12,18 @@ from gateway.cli.options import ConfigFile, Namespace, StoreUrl, UpstreamUrl, fa
 def serve(
     file: ConfigFile = None,
     upstream: UpstreamUrl = None,
-    listen: Annotated[str | None, typer.Option(metavar="HOST:PORT", help="Where clients connect.")] = None,
+    listen: Annotated[
+        str | None, typer.Option(metavar="HOST:PORT", help="The address that clients connect to.")
+    ] = None,
     admin_listen: Annotated[
-        str | None, typer.Option(metavar="HOST:PORT", help="Probes, metrics and the console.")
+        str | None, typer.Option(metavar="HOST:PORT", help="The address for probes, metrics and the console.")
     ] = None,
     store: StoreUrl = None,
     namespace: Namespace = None,
-    workers: Annotated[str | None, typer.Option(metavar="N", help="A number, or auto.")] = None,
+    workers: Annotated[str | None, typer.Option(metavar="N", help="Worker processes: a number, or auto.")] = None,
 ) -> None:
-    """Run the gateway. With only --upstream, it guards every write that carries a key."""
-    # Until the supervisor takes over: there is nothing to drain or reload yet.
+    """Run the gateway. With only --upstream, it guards every write request that has an idempotency key."""
+    # Until the supervisor sets its own handlers, there is nothing to drain or reload.
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
     signal.signal(signal.SIGHUP, signal.SIG_IGN)
     from gateway import supervisor

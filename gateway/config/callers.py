@@ -26,7 +26,8 @@ Algorithm = Literal[
     "RS256", "RS384", "RS512", "PS256", "PS384", "PS512", "ES256", "ES384", "ES512", "EdDSA", "HS256", "HS384", "HS512"
 ]
 _SHORTEST_SECRET = 32  # RFC 7518 section 3.2
-# Headers that hold a name. Any other could hold a credential, so its value is only ever hashed.
+# Headers that are known to hold a name, such as a tenant id. Any other header could hold a credential, so only a hash
+# of its value is kept.
 _NAME_HEADER = re.compile(
     r"(?i)(?!.*(key|token|secret|session|pass)).*"
     r"(tenant|account|org|organi[sz]ation|user|email|subject|customer|merchant|client-id|workspace|project|team)"
@@ -38,9 +39,14 @@ _PUBLIC_KEY = re.compile(r'-----BEGIN |^(ssh|ecdsa)-\S+ |"kty"|^(MII[A-Z]|MIGf|M
 
 def _shared_secret(secret: SecretStr) -> SecretStr:
     if _PUBLIC_KEY.search(secret.get_secret_value()):
-        raise ValueError("this looks like a public key, with which anybody could sign; publish it, and set `jwks`")
+        raise ValueError(
+            "this looks like a public key, and anybody could forge tokens with it as the secret; publish it as "
+            "a JWKS and set `jwks` instead"
+        )
     if len(secret.get_secret_value().encode()) < _SHORTEST_SECRET:
-        raise ValueError(f"a secret of under {_SHORTEST_SECRET} bytes can be guessed; try `openssl rand -hex 32`")
+        raise ValueError(
+            f"a secret shorter than {_SHORTEST_SECRET} bytes can be guessed; make one with `openssl rand -hex 32`"
+        )
     return secret
 
 
@@ -49,9 +55,9 @@ class Jwt(Section):
     audience: Many[Text] = setting(
         [], "Tokens must have one of these in `aud`, or else in `client_id`. Optional with `secret`."
     )
-    jwks: WebUrl | None = setting(None, "Where the keys are published. Default: where the issuer's metadata says.")
+    jwks: WebUrl | None = setting(None, "The URL of the signing keys. Default: from the issuer's metadata.")
     secret: Many[Annotated[Secret, AfterValidator(_shared_secret)]] = setting(
-        [], "A secret shared with the issuer, in place of published keys. Give a list while you change it."
+        [], "A secret shared with the issuer, instead of `jwks`. List two to rotate it."
     )
     claim: Text = setting("sub", "The claim that names the caller.")
     algorithms: Many[Algorithm] = setting(
@@ -59,17 +65,19 @@ class Jwt(Section):
     )
     header: Name = setting("Authorization", "The header that holds the token, with or without `Bearer`.")
     leeway: Duration = setting("0s", "Clock skew allowed on `exp` and `nbf`.")
-    refresh: PositiveDuration = setting("5m", "How long keys are kept. An unknown key id fetches them sooner.")
+    refresh: PositiveDuration = setting("5m", "How long keys are cached. An unknown key id refreshes them sooner.")
 
     @model_validator(mode="after")
     def _one_kind_of_key(self) -> Self:
         if self.secret and self.jwks:
             raise ValueError("give `secret` or `jwks`, not both; to accept both, list two `jwt` methods in `caller`")
         if any(name.startswith("HS") != bool(self.secret) for name in self.algorithms):
-            raise ValueError("in `algorithms`, HS256, HS384 and HS512 need `secret`, and no others go with it")
+            raise ValueError("`algorithms` must be HS256, HS384 or HS512 with `secret`, and none of those without it")
         if not self.secret:
             if not (self.issuer and self.audience):
-                raise ValueError("add `issuer` and `audience`, or tokens that were meant for others would be accepted")
+                raise ValueError(
+                    "add `issuer` and `audience`; without them, tokens issued for other services would be accepted"
+                )
             if not self.jwks and not all(any(map(_is_url, spellings)) for spellings in self.issuers):
                 raise ValueError("keys can be discovered only from an `issuer` that is a URL; add `jwks`")
         return self
@@ -80,7 +88,7 @@ class Jwt(Section):
 
     @property
     def issuers(self) -> list[tuple[str, ...]]:
-        """The spellings of each issuer. They differ only in a leading `https://` or a trailing slash."""
+        """`issuer`, grouped by issuer. Values that differ only in `https://` or a trailing slash are one issuer."""
         groups: dict[str, tuple[str, ...]] = {}
         for spelling in self.issuer:
             plain = spelling.removeprefix("https://").rstrip("/")
@@ -89,7 +97,7 @@ class Jwt(Section):
 
     @property
     def keys_url(self) -> str:
-        """For one issuer: `jwks`, or else the metadata that leads to the keys. Empty with `secret`."""
+        """For a single issuer: `jwks`, or else its OpenID metadata URL. Empty when `secret` is set."""
         if self.jwks or self.secret:
             return self.jwks or ""
         return next(filter(_is_url, self.issuer)).rstrip("/") + "/.well-known/openid-configuration"
@@ -100,9 +108,9 @@ def _is_url(text: str) -> bool:
 
 
 class IdPlace(Section):
-    json_path: JsonPath | None = Field(None, alias="json", description="A string or an integer in a JSON answer.")
-    header: Name | None = setting(None, "A header of the answer.")
-    text: Text | None = setting(None, "A regular expression with one group, searched for in the answer.")
+    json_path: JsonPath | None = Field(None, alias="json", description="A string or an integer in a JSON body.")
+    header: Name | None = setting(None, "A response header.")
+    text: Text | None = setting(None, "A regular expression with one group, searched for in the body.")
 
     @model_validator(mode="after")
     def _one_place(self) -> Self:
@@ -123,17 +131,17 @@ class Method(Section):
     trusted: bool = setting(False, "`header` is set by a proxy in `trusted_proxies`, which has verified the caller.")
     cookie: Name | None = setting(None, "A cookie whose value stays the same across retries.")
     jwt: Jwt | None = setting(None, "A claim of a JWT, which the gateway verifies.")
-    ask: Text | None = setting(None, "A question: `GET /me` for the backend, or a full URL for another service.")
-    id: Annotated[IdPlace, Shorthand("json")] = setting("$.id", "Where the answer to `ask` names the caller.")
+    ask: Text | None = setting(None, "A request that returns the caller's id: `GET /me`, or a full URL.")
+    id: Annotated[IdPlace, Shorthand("json")] = setting("$.id", "Where the id is in the response to `ask`.")
     when: Name | None = setting(None, "In a list, use `ask` only for a request that has this header or cookie.")
 
     @model_validator(mode="after")
     def _one_source(self) -> Self:
         self._check_source()
         if self.trusted and not self.header:
-            raise ValueError("`trusted` goes with `header`")
+            raise ValueError("`trusted` needs `header`; add the name of the header that your proxy sets")
         if self.when and not self.ask:
-            raise ValueError("`when` goes with `ask`; the other methods name their own header or cookie")
+            raise ValueError("`when` works only with `ask`; remove it")
         if self.ask:
             self._check_question(self.ask)
         return self
@@ -144,9 +152,12 @@ class Method(Section):
     def _check_question(self, ask: str) -> None:
         url = split_url(self.target, "http", "https")
         if url and url.username is not None:
-            raise ValueError("the URL in `ask` must have no user, as it is sent the caller's own credentials")
+            raise ValueError(
+                "remove the user and password from the URL in `ask`; the gateway sends the caller's own "
+                "credentials there"
+            )
         if not re.fullmatch("[!-~]+", self.target) or not (url or re.match("(?i:GET) /", ask)):
-            raise ValueError(f"{ask!r} is not a question; write GET and a path, such as 'GET /me', or a full URL")
+            raise ValueError(f"{ask!r} is not a valid `ask`; write GET and a path, such as 'GET /me', or a full URL")
 
     @property
     def target(self) -> str:
@@ -155,7 +166,7 @@ class Method(Section):
 
     @property
     def reads(self) -> str:
-        """The header or cookie that holds the credential, in lower case. Empty if `ask` takes any."""
+        """The header or cookie that holds the credential, in lower case. Empty for an `ask` without `when`."""
         return (self.header or self.cookie or (self.jwt.header if self.jwt else self.when) or "").lower()
 
     @property
@@ -180,19 +191,22 @@ class Method(Section):
 class Caller(Method):
     """One method, or a list of them."""
 
-    any_of: tuple[Method, ...] = setting([], "Several methods. Write the list straight under `caller`.")
+    any_of: tuple[Method, ...] = setting([], "Several methods. Write the list directly under `caller`.")
 
     def _check_source(self) -> None:
         one_of(self, "header", "cookie", "jwt", "ask", *["any_of"] * bool(self.any_of))
         if any(not method.reads for method in self.any_of[:-1]):
-            raise ValueError("an `ask` with no `when` takes every request, so put it last, or add `when: NAME`")
+            raise ValueError(
+                "an `ask` without `when` handles every request, so later methods are never used; put it last, "
+                "or add `when: NAME`"
+            )
         secret_scopes = [method.scope for method in self.any_of if method.jwt and not method.jwt.issuer]
         if len(set(secret_scopes)) < len(secret_scopes):
             raise ValueError("two `jwt` methods cannot be told apart; give each its `issuer`")
 
     @cached_property
     def methods(self) -> tuple[Method, ...]:
-        """Each issuer has a method of its own, so that its callers are never taken for another issuer's."""
+        """The methods, with one `jwt` method per issuer, so that callers of two issuers are never confused."""
         found = []
         for method in self.any_of or [Method.model_construct(**dict(self))]:
             if jwt := method.jwt:
@@ -230,9 +244,9 @@ _NONE = BeforeValidator(lambda value: None if str(value).lower() == "none" else 
 
 class CallerSettings(Section):
     caller: Annotated[Annotated[Caller, _ListOfMethods("any_of")] | None, _NONE] = setting(
-        None, "What divides the key space: one method, or a list. Unset, there is one space."
+        None, "How to identify callers, so that each has its own keys. One method or a list."
     )
     credential: Many[Name] | None = setting(
-        None, "The only headers that a retry must match, in place of the built-in table. `Cookie` brings in cookies."
+        None, "The only headers that a retry must match, instead of the built-in table. `Cookie` adds cookies."
     )
-    incidental: Many[Name] = setting([], "More headers and cookies that a retry need not match. `*` is any text.")
+    incidental: Many[Name] = setting([], "More headers and cookies that a retry need not match. `*` is a wildcard.")

@@ -7,7 +7,7 @@ from gateway.config.schema import Config
 
 
 def tls_context(config: Config) -> ssl.SSLContext | None:
-    """For the listener, if it has TLS. Also tries every CA file. Raises ConfigError."""
+    """The listener's TLS context, or None. Also checks that every CA file loads. Raises ConfigError."""
     for ca in {route.upstream_ca for route in config.routes} | {config.upstream_ca, config.store.ca}:
         try:
             if ca:
@@ -22,6 +22,6 @@ def tls_context(config: Config) -> ssl.SSLContext | None:
         context.load_cert_chain(config.tls.cert, config.tls.key, password="")
     except OSError:
         raise ConfigError(
-            f"{config.tls.cert}: expected a PEM certificate that goes with the unencrypted key in {config.tls.key}"
+            f"{config.tls.cert}: expected a PEM certificate that matches the unencrypted key in {config.tls.key}"
         ) from None
     return context

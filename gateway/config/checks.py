@@ -18,7 +18,7 @@ def route_faults(route: Route, settings: Settings | None) -> Iterator[Fault]:
     if settings:
         if route.keep_request and not settings.store.encryption_keys:
             yield ("keep_request",), "`keep_request` stores request bodies, so it needs `store.encryption_keys`"
-        # A signature is verified in memory.
+        # A signed body is verified in memory, so it cannot be spooled to a file.
         for name, limit in (("max_request", "buffered" if route.secret else "spool"), ("max_response", "buffered")):
             is_set = route.mode != "pass" and name in route.model_fields_set
             if is_set and getattr(route, name) > getattr(settings.limits, limit):
@@ -28,11 +28,11 @@ def route_faults(route: Route, settings: Settings | None) -> Iterator[Fault]:
 
 
 def hidden_patterns(routes: Sequence[Route]) -> Iterator[str]:
-    """First match wins, so this is allowed; but the hidden route's settings never apply."""
+    """A warning for each pattern that never matches because an earlier route takes all of its requests."""
     earlier: dict[tuple[str, ...], list[Pattern]] = {}
     for route in routes:
         for pattern in route.match:
-            # Only one that starts the same, or with a parameter, can cover it.
+            # To stay fast with many routes, compare only with patterns whose fixed prefix is a prefix of this one's.
             start = tuple(takewhile(lambda segment: "/" not in segment, pattern.segments))
             rivals = (rival for length in range(len(start) + 1) for rival in earlier.get(start[:length], ()))
             if hider := next((rival for rival in rivals if rival not in route.match and rival.covers(pattern)), None):

@@ -1,4 +1,4 @@
-"""YAML as plain text values that remember where they were written."""
+"""Reads YAML as text values, and keeps the file and line of each value for error messages."""
 
 import json
 import re
@@ -9,7 +9,7 @@ import yaml
 
 _VARIABLE = re.compile(r"\$(\$)(?=\{)|\$\{(\w+)(?::-([^}]*))?\}")
 _JSON_SETTINGS = ("body", "answer")
-"""Templates of `reconcile`, which are JSON: their names keep their case, and their values their type."""
+"""The `reconcile` settings that hold JSON. Inside them, names keep their case and values keep their type."""
 _JSON_LITERAL = re.compile(r"true|false|-?(0|[1-9][0-9]{0,17})(\.[0-9]{1,15})?")
 _MAX_VALUES = 500_000  # aliases can multiply a small file
 _MAX_DEPTH = 32
@@ -29,7 +29,7 @@ class Complaint(NamedTuple):
 
 
 class Expanded(str):
-    """Text with a variable's value in it. That value may be a secret, so output shows what was `written`."""
+    """Text in which a `${VARIABLE}` was replaced. The value may be a secret, so output shows `written` instead."""
 
     written: str
     variables: dict[str, str]
@@ -56,7 +56,7 @@ class Items(list[Any]):
 
 
 def locate(table: Table, path: Sequence[str | int]) -> Place:
-    """The place of a value, or of the nearest thing around it that was written down."""
+    """The file and line of a value. If the value is not in the file, those of the nearest section that is."""
     place, value = table.place, table
     for step in path:
         if (isinstance(value, Table) and step in value) or (isinstance(value, Items) and isinstance(step, int)):
@@ -72,12 +72,12 @@ class Reader:
         self._values = 0
 
     def read(self, text: bytes | str) -> Any:
-        """Raises ValueError, with its complaint made, if nothing can be read."""
+        """If the text cannot be read at all, adds a complaint and raises ValueError."""
         try:
             node = yaml.compose(text, Loader=yaml.SafeLoader)
         except yaml.MarkedYAMLError as error:
             mark = error.problem_mark or error.context_mark
-            # The problem can quote the file, and that could be a secret.
+            # An error about an alias quotes the file, and the quoted text could be a secret.
             problem = (
                 re.sub(r"'[^']{2,}'", "that", error.problem or "") if "alias" in str(error.problem) else error.problem
             )
@@ -86,11 +86,11 @@ class Reader:
                 f"not valid YAML: {problem}; indent with spaces, and quote a value that has {{ }} [ ] * or ': ' in it",
             ) from None
         except yaml.YAMLError:
-            raise self._fatal(1, "not YAML text; save the file as UTF-8") from None
+            raise self._fatal(1, "the file is not YAML text; save it as UTF-8") from None
         except (ValueError, OverflowError):
-            raise self._fatal(1, "not valid YAML: a backslash escape names no character; use single quotes") from None
+            raise self._fatal(1, "not valid YAML: a backslash escape is invalid; use single quotes") from None
         except RecursionError:
-            raise self._fatal(1, "nested too deeply") from None
+            raise self._fatal(1, "the YAML is nested too deeply") from None
         return None if node is None else self._convert(node, 0)
 
     def _fatal(self, line: int, text: str) -> ValueError:
@@ -103,7 +103,10 @@ class Reader:
     def _convert(self, node: yaml.Node, depth: int, is_json: bool = False) -> Any:
         self._values += 1
         if depth > _MAX_DEPTH or self._values > _MAX_VALUES:
-            raise self._fatal(self._place(node).line, "nested too deeply or too large; is an alias inside itself?")
+            raise self._fatal(
+                self._place(node).line,
+                "the YAML is nested too deeply or too large; check for an alias that refers to itself",
+            )
         if isinstance(node, yaml.MappingNode):
             return self._table(node, depth, is_json)
         if isinstance(node, yaml.SequenceNode):

@@ -6,7 +6,6 @@ from typing import TYPE_CHECKING, Annotated, Literal, Self
 
 from pydantic import Field, model_validator
 
-from gateway.config.callers import CallerSettings
 from gateway.config.values import (
     AnyCase,
     Fault,
@@ -27,13 +26,11 @@ if TYPE_CHECKING:
     from gateway.config.route import Route
     from gateway.config.schema import Settings
 
-__all__ = ["CallerSettings"]
-
 Sender = Annotated[Literal["stripe", "github", "shopify", "slack", "twilio", "standard"], AnyCase]
 
 
 class KeySource(Section):
-    header: Many[Name] = setting([], "Headers that may hold it.")
+    header: Many[Name] = setting([], "Headers that may hold the key.")
     json_path: JsonPath | None = Field(None, alias="json", description="A string or integer in a JSON body.")
     form: Text | None = setting(None, "A field of a form, URL-encoded or multipart.")
     query: Text | None = setting(None, "A query parameter.")
@@ -42,10 +39,10 @@ class KeySource(Section):
 class KeyPart(KeySource):
     cookie: Name | None = setting(None, "A cookie. It is hashed, never stored or logged.")
     session: Name | None = setting(
-        None, "A session cookie. If its value keeps changing, a verified caller or the CSRF token stands in for it."
+        None, "A session cookie. If its value keeps changing, a verified caller or the CSRF token is used instead."
     )
-    fingerprint: bool = setting(False, "The request's fingerprint. Write it as the bare word `fingerprint`.")
-    endpoint: bool = setting(False, "Like `fingerprint`, but the body does not count. Write it as a bare word.")
+    fingerprint: bool = setting(False, "The request's fingerprint. Write just the word `fingerprint`.")
+    endpoint: bool = setting(False, "The fingerprint without the body. Write just `endpoint`.")
     optional: bool = setting(False, "A request may lack this part.")
 
     @model_validator(mode="after")
@@ -67,27 +64,30 @@ class _BareWord(Shorthand):
 class Key(KeySource):
     parts: Many[Annotated[KeyPart, _BareWord("fingerprint")]] = setting(
         [],
-        "A key made of several sources. With `fingerprint` among them, another request is another record, not a 422.",
+        "A key made of several sources. If one is `fingerprint`, a different request gets its own record, not a 422.",
     )
 
     @model_validator(mode="after")
     def _one_source(self) -> Self:
         one_of(self, "header", "json_path", "form", "query", "parts")
         if self.parts and all(part.optional or part.endpoint for part in self.parts):
-            raise ValueError("`parts` needs one that every request has, such as an id, or all would share one key")
+            raise ValueError(
+                "`parts` needs a part that every request has, such as an id; otherwise different requests would "
+                "share one key"
+            )
         if any(part.endpoint for part in self.parts) and any(part.fingerprint for part in self.parts):
             raise ValueError("give `fingerprint` or `endpoint` in `parts`, not both")
         return self
 
 
 class Fingerprint(Section):
-    fields: Many[JsonPath] = setting([], "Only these parts of the body count.")
-    ignore: Many[JsonPath] = setting([], "These parts of the body do not count.")
-    headers: Many[Name] = setting([], "Headers that count.")
-    host: bool = setting(True, "The host counts, as does one that a proxy reports, unless it is an address.")
-    query: bool = setting(True, "The query counts.")
+    fields: Many[JsonPath] = setting([], "Compare only these body fields.")
+    ignore: Many[JsonPath] = setting([], "Do not compare these body fields.")
+    headers: Many[Name] = setting([], "Also compare these headers.")
+    host: bool = setting(True, "Compare the host name, also one that a proxy reports. IP addresses are ignored.")
+    query: bool = setting(True, "Compare the query.")
     path: Annotated[Literal["exact", "folded"], AnyCase] = setting(
-        "exact", "`folded` disregards letter case and `;parameters`, as matching does."
+        "exact", "`folded` ignores letter case and `;parameters`."
     )
     body: Annotated[Literal["auto", "json", "bytes"], AnyCase] = setting(
         "auto", "How to read the body; `auto` follows Content-Type."
@@ -110,13 +110,13 @@ class RequestSettings(Section):
     key: Key = setting({"header": ["Idempotency-Key", "X-Idempotency-Key"]}, "Where the key is.")
     required: bool = setting(True, "If false, a request with no key is forwarded unguarded, and `caller` is optional.")
     keyless: PositiveDuration | None = setting(
-        None, "Guard requests that have no key too: the same request within this time of its outcome is a retry."
+        None, "Also guard requests without a key. An identical request within this time after the outcome is a retry."
     )
     fingerprint: Fingerprint = setting({}, "What makes two requests the same.")
     webhook: Sender | None = setting(None, "Preset for a webhook receiver.")
     form: Annotated[Form, Shorthand("session")] | None = setting(None, "Preset for a browser form.")
-    signature: Sender | None = setting(None, "The signature scheme. A delivery without its header is never recorded.")
-    secret: Many[Secret] = setting([], "Verify `signature` with any of these before the claim.")
+    signature: Sender | None = setting(None, "The signature scheme. A request without its header is never recorded.")
+    secret: Many[Secret] = setting([], "Secrets that verify `signature`. Any one may match.")
     tolerance: PositiveDuration = setting("5m", "How far a signed timestamp may be from now.")
     public_url: WebUrl | None = setting(
         None, "The scheme, host and any path prefix that Twilio calls, if a proxy in front changes them."
@@ -127,18 +127,30 @@ def identity_faults(route: "Route", settings: "Settings | None") -> Iterator[Fau
     if route.webhook and route.form:
         yield ("form",), "a route takes `webhook` or `form`, not both"
     if route.keyless and (route.signature or route.form):
-        yield ("keyless",), "`webhook` and `form` make their own keys; remove `keyless`"
+        yield (
+            ("keyless",),
+            ("`keyless` cannot be used with `webhook` or `form`, which make their own keys; remove `keyless`"),
+        )
     if route.secret and not route.signature:
-        yield ("secret",), "`secret` verifies webhooks; add `webhook: SENDER`"
+        yield ("secret",), "`secret` is for verifying webhooks; add `webhook: SENDER`, or remove `secret`"
     if route.secret and route.on_oversize == "forward":
         yield (
             ("on_oversize",),
-            "a body too large to read cannot be verified; remove `on_oversize`, or raise `max_request`",
+            (
+                "`on_oversize: forward` would let large requests skip the signature check; remove `on_oversize`, or "
+                "raise `max_request`"
+            ),
         )
     if route.signature == "standard":
         for secret in route.secret:
             if secret.get_secret_value().startswith(("whpk_", "whsk_")):
-                yield ("secret",), "only shared secrets (`whsec_`) are verified; remove it, and verify in the receiver"
+                yield (
+                    ("secret",),
+                    (
+                        "the gateway verifies only shared secrets (`whsec_`); remove `secret`, and verify the "
+                        "signature in the receiver"
+                    ),
+                )
                 continue
             try:
                 standard_secret(secret.get_secret_value())

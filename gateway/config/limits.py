@@ -1,4 +1,4 @@
-"""What one worker may take on."""
+"""The resource limits of one worker."""
 
 from typing import Annotated
 
@@ -17,11 +17,11 @@ class Limits(Section):
     """Each applies to one worker."""
 
     connections: Count = setting(10_000, "Open client connections.")
-    in_flight: Count = setting(8192, "Requests being handled. Guarded and other requests each get this many.")
+    in_flight: Count = setting(8192, "Concurrent requests. Guarded and other requests each get this many.")
     waiters: Count = setting(4096, "Duplicates waiting for a running request.")
-    late_calls: Count = setting(1000, "Calls past `timeout` whose answer the gateway still waits for.")
-    buffered: Size = setting("128MiB", "All that requests and answers hold in memory.")
-    spool: Size = setting("2GiB", "All that large request bodies hold in temporary files, in `TMPDIR`.")
+    late_calls: Count = setting(1000, "Timed-out requests whose response the gateway still waits for.")
+    buffered: Size = setting("128MiB", "Memory for all requests and responses.")
+    spool: Size = setting("2GiB", "Disk space for large request bodies, in `TMPDIR`.")
     headers: Size = setting("64KiB", "The request line and headers together.")
     decompressed: Size = setting("32MiB", "The largest body that is parsed, once decompressed.")
     parsing: Size = setting("256MiB", "Memory for parsing one large body, in a helper process.")
@@ -30,11 +30,10 @@ class Limits(Section):
     parts: Count = setting(1000, "Parts of a multipart body.")
     form_fields: Count = setting(10_000, "Fields of a form.")
     client_timeout: PositiveDuration = setting(
-        "1m", "How long a client may be silent, or slower than 1 KiB a second, during a guarded body or an answer."
+        "1m",
+        "How long a client may be silent, or slower than 1 KiB a second, while a guarded body is sent or received.",
     )
     keep_alive: PositiveDuration = setting(
-        "75s", "An idle client connection, or unfinished headers. Keep it above the load balancer's."
+        "75s", "Timeout for idle clients and unfinished headers. Keep it above the load balancer's."
     )
-    stream_idle: PositiveDuration = setting(
-        "10m", "Silence on a stream, a WebSocket or any request that passes through."
-    )
+    stream_idle: PositiveDuration = setting("10m", "Idle timeout for streams, WebSockets and unguarded requests.")

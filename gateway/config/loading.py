@@ -1,4 +1,4 @@
-"""From flags, variables and a file to a Config, or to every error at once."""
+"""Builds a Config from flags, environment variables and a file, and reports all errors together."""
 
 import difflib
 import hashlib
@@ -29,13 +29,13 @@ _LISTS = ("credential", "incidental", "trusted_proxies", "cors", "cors.origins",
 
 
 class ConfigError(Exception):
-    """One line for each mistake: `FILE:LINE: what, and how to mend it`."""
+    """Has one line for each mistake: `FILE:LINE: what is wrong; how to fix it`."""
 
 
 def load(
     file: Path | None, flags: Mapping[str, str | None] | None = None, environment: Mapping[str, str] = os.environ
 ) -> Config:
-    """`flags` are by dotted setting name. They win over variables, and variables over the file."""
+    """`flags` maps dotted setting names to values. Flags override variables, and variables override the file."""
     complaints: list[Complaint] = []
     folder = Folder(file.absolute().parent if file else _state_folder(environment), {file} if file else set())
     try:
@@ -47,7 +47,10 @@ def load(
         if value is not None:
             _override(top, name, value, Place("--" + name.replace(".", "-")))
     if environment.get("IDEMGW_REQUIRE_STORE", "0") not in ("", "0") and not _names_store(top):
-        text = "name the store with IDEMGW_STORE or `store`: replicas with their own files would not protect each other"
+        text = (
+            "no store is set; set IDEMGW_STORE or `store`. Gateways that each use their own file cannot detect "
+            "each other's duplicates"
+        )
         complaints.append(Complaint(top.place, text))
     elif file is None and not _names_store(top):
         _default_store(top)
@@ -77,7 +80,7 @@ def load(
 
 
 def variables() -> dict[str, str]:
-    """The dotted name of the setting behind each variable."""
+    """Maps each IDEMGW_ environment variable to the dotted name of its setting."""
     names = [*Settings.model_fields, "defaults", "routes"]
     for name, field in Settings.model_fields.items():
         if name not in _STRUCTURED and (section := section_in(field.annotation)):
@@ -120,7 +123,7 @@ def _apply_variables(top: Table, environment: Mapping[str, str], complaints: lis
 def _override(top: Table, dotted: str, value: object, place: Place) -> None:
     name, _, inner = dotted.partition(".")
     if not inner and name in _MAIN_SETTING and not isinstance(value, dict):
-        inner = _MAIN_SETTING[name]  # a new address keeps the section's other options
+        inner = _MAIN_SETTING[name]  # setting only the address keeps the section's other options
     if not inner:
         top.put(name, value, place)
         return
@@ -144,7 +147,7 @@ def _names_store(top: Table) -> bool:
 
 
 def _default_store(top: Table) -> None:
-    """With no file there is one store for each upstream, wherever the command is run."""
+    """Without a config file, each upstream gets its own SQLite file, whatever the working directory is."""
     try:
         origin = parse_origin(str(top.get("upstream")))
     except ValueError:
@@ -154,7 +157,7 @@ def _default_store(top: Table) -> None:
 
 
 def _route_tables(top: Table, complaints: list[Complaint]) -> Iterator[Table]:
-    """Each route's settings in layers: the top level, `defaults`, its preset, its own."""
+    """Yields each route's settings. Later layers override earlier ones: top level, `defaults`, preset, route."""
     defaults, listed = top.pop("defaults", None), top.pop("routes", None)
     if not isinstance(defaults, Table):
         if defaults is not None:
@@ -185,9 +188,10 @@ def _route_tables(top: Table, complaints: list[Complaint]) -> Iterator[Table]:
 
 
 def _routes_for_all(defaults: Table) -> Iterator[dict[str, Any]]:
-    """With no routes, every write that has a key is guarded.
+    """The routes to use when the config has none: every write request that has a key is guarded.
 
-    Settings that act on a request with no key apply to POST and PATCH alone: clients repeat PUT and DELETE on purpose.
+    Settings that act on requests without a key apply only to POST and PATCH, because clients repeat PUT and DELETE on
+    purpose.
     """
     every_write = {"name": "all", "match": "WRITE /{path...}", "required": False}
     post_and_patch = {"name": "all", "match": ["POST /{path...}", "PATCH /{path...}"]}
@@ -202,7 +206,10 @@ def _routes_for_all(defaults: Table) -> Iterator[dict[str, Any]]:
 
 
 def _refined(inherited: dict[str, Any], own: Table) -> Table:
-    """Narrowing the body must not drop inherited headers, nor what a preset's replay protection rests on."""
+    """Merges a route's `fingerprint` into the inherited one.
+
+    A route that sets `fields` or `ignore` must keep the other inherited rules: a preset needs them to stop replays.
+    """
     rules = Table(own.place)
     rules.overlay(inherited)
     for name in ("fields", "ignore") if own.keys() & {"fields", "ignore"} else ():
@@ -229,7 +236,7 @@ def _validate(model: type[S], table: Table, folder: Folder, complaints: list[Com
 
 
 def _describe(model: type[Section], error: ErrorDetails) -> str:
-    """Never quotes a value unless its parser chose to: it could be a secret."""
+    """The message for a validation error. It does not add the value, which could be a secret."""
     path = [step for step in error["loc"] if isinstance(step, str) and step != "[key]"]
     name, kind = ".".join(path), error["type"]
     if kind == "extra_forbidden":

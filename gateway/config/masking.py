@@ -9,14 +9,14 @@ from gateway.config.document import Expanded
 _HIDDEN = "(hidden)"
 _SECRET_SETTINGS = ("secret", "token", "password", "encryption_keys")
 _QUOTED_SETTINGS = ("ask", "body", "jwks", "discovery", "endpoint", "public_url", "health")
-"""A URL or a request, in which a variable is often a token."""
+"""These settings hold a URL or a request, where a variable is often a token."""
 _SECRET_NAME = r"token|secret|key|pass|pwd|auth|sig|credential|code"
 _SECRET_VARIABLE = re.compile(r"(?i)(token|secret|key|password|pass|pwd)$")
 _IN_A_URL = re.compile(
     rf"(?i)(?<=://)(?P<user>[^/\s]+)(?=@)|(?P<name>[?&][\w.-]*(?:{_SECRET_NAME})[\w.-]*=)(?P<value>[^&\s{{}}]+)(?=[&\s]|$)"
 )
 _SHORTEST_SECRET = 8
-"""A shorter value is hidden only with the text around it, or each `80` in a message would go too."""
+"""A shorter value is not hidden by itself: a variable set to `80` would hide every `80` in a message."""
 
 
 def masked(value: Any, name: str = "") -> Any:
@@ -38,7 +38,7 @@ def masked(value: Any, name: str = "") -> Any:
 
 
 def secrets_in(value: Any, name: str = "") -> Iterator[tuple[str, str]]:
-    """Each text that a message must not quote, and what to say in its place."""
+    """Yields each text that must not appear in a message, with its replacement."""
     if isinstance(value, dict):
         for inner, item in value.items():
             yield from secrets_in(item, inner)
@@ -47,7 +47,7 @@ def secrets_in(value: Any, name: str = "") -> Iterator[tuple[str, str]]:
             yield from secrets_in(item, name)
     elif isinstance(value, str):
         if (shown := masked(value)) != value:
-            yield repr(value.strip()), repr(shown)  # as a parser quotes a value that it refuses
+            yield repr(value.strip()), repr(shown)  # error messages quote a value with repr()
         for found in _IN_A_URL.finditer(value):
             yield (found[0], found["name"] + _HIDDEN) if found["name"] else (f"{found[0]}@", "")
         for variable, text in value.variables.items() if isinstance(value, Expanded) else ():

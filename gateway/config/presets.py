@@ -11,15 +11,15 @@ Raw = dict[str, Any]
 class _Sender(NamedTuple):
     id: Raw
     ttl: str
-    """Outlasts the sender's last retry, manual ones included."""
+    """Longer than the sender keeps retrying, manual redeliveries included."""
     wait: str
-    """Just short of the sender's deadline."""
+    """A little shorter than the sender's timeout."""
     on_store_error: str
-    """Only a sender that retries for days can be refused without losing events."""
+    """`refuse` only if the sender retries for days. With other senders, refusing would lose events."""
     signs_time: bool = False
     """The signature covers the id and a time."""
     receiver: str = ""
-    """A signed field that tells apart the copies of one event which go to several subscriptions at one URL."""
+    """A signed field that differs when one event is sent to several subscriptions at the same URL."""
 
 
 _SENDERS = {
@@ -37,15 +37,17 @@ def _webhook(name: str, has_secret: bool, matches_host: bool) -> Raw:
     parts: list[Raw | str] = [sender.id, "fingerprint"]
     fingerprint: Raw = {}
     if name == "stripe":
-        fingerprint |= {"body": "json", "ignore": ["$.pending_webhooks"]}  # a live counter
+        fingerprint |= {"body": "json", "ignore": ["$.pending_webhooks"]}  # this counter changes between retries
     if has_secret and sender.signs_time:
-        # Nothing unsigned may name the record, or a captured delivery could be respelled and run again.
-        # Only what the route matches on is left, which keeps one event's deliveries to two endpoints apart.
+        # The record id must depend only on signed data. Otherwise someone could change the URL of a captured delivery
+        # and run it again. The host and path that the route matches still count, so that one event sent to two
+        # endpoints gets two records.
         fingerprint |= {"body": "json", "host": matches_host, "query": False, "path": "folded"}
-        # The signed id names the event, so a body that is stamped afresh for each attempt is the same delivery.
+        # The signed id identifies the event, so the body is left out: some senders change it on each attempt.
         parts = [sender.id, *[{"json": sender.receiver, "optional": True}] * bool(sender.receiver), "endpoint"]
     if name == "twilio" and not has_secret:
-        parts.append({"header": "X-Twilio-Signature"})  # its answers are instructions: only for the same signature
+        # A response to Twilio holds instructions, so replay it only to a request with the same signature.
+        parts.append({"header": "X-Twilio-Signature"})
     return {
         "signature": name,
         "key": {"parts": parts},
@@ -91,7 +93,7 @@ def _form(session: object) -> Raw:
 
 
 def preset(route: Raw) -> Raw:
-    """The settings that a route's `webhook` or `form` stands for. The schema reports a malformed one."""
+    """The settings that a route's `webhook` or `form` expands to. The schema reports an invalid value."""
     if (name := str(route.get("webhook")).lower()) in _SENDERS:
         return _webhook(name, has_secret=bool(route.get("secret")), matches_host=_matches_host(route.get("match")))
     form = route.get("form")

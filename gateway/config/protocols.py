@@ -10,7 +10,7 @@ from gateway.config.values import AnyCase, Many, Section, Text, as_list, setting
 
 class ProtocolSettings(Section):
     protocol: Annotated[Literal["graphql", "jsonrpc", "mcp"], AnyCase] | None = setting(
-        None, "Read the operation from the request, and guard only mutations, calls or tool calls."
+        None, "Read the operation from the request. Guard only mutations, calls or tool calls."
     )
     operations: Many[Text] = setting([], "With `protocol`: guard only these mutations, methods or tools.")
 
@@ -31,7 +31,7 @@ class ProtocolSettings(Section):
     def _can_read_the_body(cls, protocol: str | None, info: ValidationInfo) -> str | None:
         earlier = info.data if protocol else {}
         if earlier.get("signature") or earlier.get("form"):
-            raise ValueError("`protocol` does not go with `webhook`, `signature` or `form`; remove one of them")
+            raise ValueError("`protocol` cannot be used with `webhook`, `signature` or `form`; remove one of them")
         if "fingerprint" in earlier and earlier["fingerprint"].body != "auto":
             raise ValueError("`protocol` decides how the body is read; remove `fingerprint.body`")
         if protocol == "graphql" and not find_spec("graphql"):

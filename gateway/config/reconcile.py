@@ -4,7 +4,6 @@ import re
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Annotated, Any, Self
 
-import jsonpath_rfc9535
 import msgspec
 from pydantic import Field, PlainValidator, WithJsonSchema, model_validator
 
@@ -50,48 +49,50 @@ def item_path(name: str) -> str | None:
 
 
 class Absence(Section):
-    status: Statuses = setting(..., "The statuses of an answer that can mean there was no effect.")
+    status: Statuses = setting(..., "Statuses that can mean that the request had no effect.")
     empty: JsonPath | None = setting(None, "This must select an empty list. Required with a 2xx status.")
-    same: dict[JsonPath, Text] = setting({}, "Values that the answer must have, such as an error code.")
+    same: dict[JsonPath, Text] = setting({}, "Values that the response must have, such as an error code.")
 
     @model_validator(mode="after")
     def _says_something(self) -> Self:
         if not self.status or not self.status <= {*range(200, 300), 404, 410}:
-            raise ValueError("`status` must be 2xx, 404 or 410; no other answer shows that nothing happened")
+            raise ValueError(
+                "`status` must be 2xx, 404 or 410; no other response proves that the request had no effect"
+            )
         if min(self.status) < 300 and not (self.empty or self.same):
             raise ValueError("a 2xx alone could be a login page; add `empty: $.data` or `same`")
         return self
 
 
 class Reconcile(Section):
-    ask: Text = setting(..., "The question: GET or POST, and a path on the upstream or a full URL.")
+    ask: Text = setting(..., "The lookup: GET or POST, and a backend path or a full URL.")
     body: JsonTemplate = setting(None, 'The JSON body of a POST, such as `{key: "{key}"}`.')
-    headers: dict[Name, Secret] = setting({}, "Headers sent with the question, for authentication.")
-    found: JsonPath = setting("$", "Selects the candidate items in a 200 answer.")
+    headers: dict[Name, Secret] = setting({}, "Headers for the lookup, such as credentials.")
+    found: JsonPath = setting("$", "Selects the candidate items in a 200 response.")
     same: dict[JsonPath, Text] = Field(
-        min_length=1, description="What makes an item ours: paths within it and their values. One item must agree."
+        min_length=1, description="Paths in an item and the values they must have. One item must match."
     )
-    since: JsonPath | None = setting(None, "When an item was made. One that is older than the request is not ours.")
-    status: int = Field(200, ge=200, le=303, description="The status that the item is stored with.")
+    since: JsonPath | None = setting(None, "An item's creation time. Items older than the request are ignored.")
+    status: int = Field(200, ge=200, le=303, description="The status of the stored response.")
     answer: JsonTemplate = setting(None, 'The JSON to store, such as `{issue: "{item}"}`. Default: the item.')
     answer_headers: dict[Name, Text] = setting({}, 'Headers to store, such as `{Location: "/issues/{item.id}"}`.')
-    absent: Absence | None = setting(None, "An answer that proves there was no effect, and so releases the key.")
+    absent: Absence | None = setting(None, "A response that proves there was no effect. It releases the key.")
 
     @model_validator(mode="after")
     def _is_a_question(self) -> Self:
         if not _ASK.fullmatch(self.ask) or (self.service and not split_url(self.service, "http", "https")):
             raise ValueError(
-                "`ask` is not a question; write GET or POST and a path or a URL, such as 'GET /refunds?key={key}'. "
-                "A URL's host takes no {name} and no password"
+                "`ask` is not valid; write GET or POST and a path or a URL, such as 'GET /refunds?key={key}'. The "
+                "host of a URL cannot contain a {name} or a password"
             )
         if self.body is not None and self.method != "POST":
-            raise ValueError("`body` goes with a POST")
+            raise ValueError("`body` needs a POST; change `ask` to POST, or remove `body`")
         if any(re.search(r"[\x00-\x1f\x7f]", value.get_secret_value()) for value in self.headers.values()):
             raise ValueError("a value in `headers` has a line break or another control character")
         if not all(value.isascii() and value.isprintable() for value in self.answer_headers.values()):
             raise ValueError("a value in `answer_headers` is not printable ASCII")
         if self.status >= 300 and "location" not in map(str.lower, self.answer_headers):
-            raise ValueError(f"a {self.status} answer needs a Location in `answer_headers`")
+            raise ValueError(f"status {self.status} needs a Location in `answer_headers`")
         return self
 
     @property
@@ -105,7 +106,7 @@ class Reconcile(Section):
 
     @property
     def service(self) -> str:
-        """The scheme, host and port; empty if the question goes to the route's upstream."""
+        """The scheme, host and port of `ask`. Empty if the lookup goes to the route's upstream."""
         return _ASK.sub(r"\2", self.ask)
 
     @property
@@ -120,9 +121,9 @@ class Reconcile(Section):
 class SettlingSettings(Section):
     note: Many[JsonPath] = setting([], "Body fields kept readable in the record, for operators and `reconcile`.")
     keep_request: bool = setting(
-        False, "Keep the request, without secrets, while its record is open. Needs `store.encryption_keys`."
+        False, "Store the request, without secrets, until it is settled. Needs `store.encryption_keys`."
     )
-    reconcile: Reconcile | None = setting(None, "How to ask the backend about an unknown outcome.")
+    reconcile: Reconcile | None = setting(None, "How to look up an unknown outcome in the backend.")
 
     @property
     def note_names(self) -> dict[str, str]:
@@ -138,23 +139,34 @@ def reconcile_faults(route: "Route", rule: Reconcile) -> Iterator[Fault]:
             ("reconcile", "same"),
             "`same` must tie the item to this request; compare {key}, {record} or a noted field",
         )
-    # A filter in the query or the body does not count, as a backend may ignore it.
+    # Only `same` and the path count. A backend may ignore a filter in the query or the body.
     binding = compared | set(PLACEHOLDER.findall(rule.target.partition("?")[0]))
     if route.caller and not binding & {"record", "caller"}:
-        yield ("reconcile", "same"), "callers can share a key here, so `same` must also compare {record} or {caller}"
+        yield (
+            ("reconcile", "same"),
+            ("two callers can use the same key, so `same` must also compare {record} or {caller}"),
+        )
     elif route.caller and len(route.caller.methods) > 1 and "record" not in binding:
-        yield ("reconcile", "same"), "two kinds of caller can have one name here, so `same` must also compare {record}"
+        yield (
+            ("reconcile", "same"),
+            ("two `caller` methods can give the same name, so `same` must also compare {record}"),
+        )
     if not (route.caller or rule.since or route.credential == ()):
         yield (
             ("reconcile",),
-            "a stranger who reuses a key after `ttl` would get the first caller's item; set `caller`, or add "
-            "`since: $.created_at` to the rule, or set `credential: []` if there are no callers to tell apart",
+            (
+                "another caller who uses the same key after `ttl` would get the first caller's item; set `caller`, or "
+                "add `since: $.created_at` to the rule, or set `credential: []` if there are no callers to tell apart"
+            ),
         )
     if route.on_unknown == "retry":
-        yield ("reconcile",), "`reconcile` settles held records; set `on_unknown: hold`"
-    # Under `protocol`, lookups share the one URL.
+        yield ("reconcile",), "`reconcile` does not work with `on_unknown: retry`; set `on_unknown: hold`"
+    # With `protocol`, reads and writes use the same URL, so a POST to it may be a lookup.
     if rule.method == "POST" and not (rule.service or route.protocol) and _is_own_path(route, rule):
-        yield ("reconcile", "ask"), "`ask` is this route's own POST, so each question could act; ask a lookup instead"
+        yield (
+            ("reconcile", "ask"),
+            ("`ask` is this route's own POST, so each lookup could run the operation again; use a read-only endpoint"),
+        )
     for setting_name, taken in (("headers", FRAMING), ("answer_headers", _SET_ON_REPLAY)):
         if names := sorted(name for name in getattr(rule, setting_name) if name.lower().encode() in taken):
             yield ("reconcile", setting_name), f"the gateway sets {names[0]} itself; remove it"
@@ -183,6 +195,8 @@ def _template_faults(route: "Route", rule: Reconcile) -> Iterator[Fault]:
 
 
 def _is_one_value(path: str) -> bool:
+    import jsonpath_rfc9535  # slow to import, and many configurations have no path
+
     try:
         return jsonpath_rfc9535.compile(path).singular_query()
     except (jsonpath_rfc9535.JSONPathError, OverflowError, RecursionError):
@@ -194,4 +208,4 @@ def _is_own_path(route: "Route", rule: Reconcile) -> bool:
         asked = Pattern.parse(f"POST {rule.target.partition('?')[0]}")
     except ValueError:
         return False
-    return any(pattern.method == "POST" and pattern.segments == asked.segments for pattern in route.match)
+    return any(pattern.takes("POST") and pattern.segments == asked.segments for pattern in route.match)

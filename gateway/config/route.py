@@ -5,7 +5,8 @@ from typing import Annotated, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
-from gateway.config.identity import CallerSettings, RequestSettings
+from gateway.config.callers import CallerSettings
+from gateway.config.identity import RequestSettings
 from gateway.config.protocols import ProtocolSettings
 from gateway.config.reconcile import SettlingSettings
 from gateway.config.values import (
@@ -40,13 +41,13 @@ class Cors(Section):
 
 
 class OutcomeRule(Section):
-    status: Statuses = setting(..., "The statuses of the answers that this rule is about.")
+    status: Statuses = setting(..., "The statuses that this rule applies to.")
     json_path: JsonPath | None = Field(None, alias="json", description="This must select something in the body.")
     text: Text | None = setting(None, "The body must contain this.")
-    header: dict[Name, Text] = setting({}, "The answer must have these headers, with these values.")
+    header: dict[Name, Text] = setting({}, "The response must have these headers and values.")
     means: Annotated[Literal["released", "unknown", "failed"], AnyCase] = Field(
         alias="is",
-        description="`released` frees the key, `unknown` holds it, and `failed` stores the answer as an error.",
+        description="`released` frees the key, `unknown` holds it, `failed` stores the response as an error.",
     )
 
     @model_validator(mode="after")
@@ -62,7 +63,7 @@ def _probe(text: str | None) -> str | None:
     if text is None or text.lower() == "none":
         return None
     if not re.fullmatch(r"(?i:HEAD|GET|OPTIONS) /[!-~]*", text):
-        raise ValueError(f"{text!r} is not a harmless request; write HEAD or GET and a path, such as 'GET /healthz'")
+        raise ValueError(f"{text!r} is not a read-only request; write HEAD or GET and a path, such as 'GET /healthz'")
     return text
 
 
@@ -70,12 +71,12 @@ class Inherited(CallerSettings):
     """What can be set at the top level as well as on a route."""
 
     upstream: Upstream = setting(..., "The backend: `http://`, `https://` or `unix://`.")
-    upstream_ca: File | None = setting(None, "CA certificates for an https backend, in place of the system's.")
+    upstream_ca: File | None = setting(None, "CA certificates for an https backend, instead of the system's.")
     health: Annotated[Text | None, AfterValidator(_probe)] = setting(
         "HEAD /",
-        "The probe after a lost answer. While it gets 502, 503, 504 or nothing, new keys are refused. Or `none`.",
+        "The probe sent after a lost response, or `none`. New keys are refused while it gets 502-504 or no response.",
     )
-    via: bool = setting(True, "Add a `Via` header to requests. By default nginx and IIS then do not compress answers.")
+    via: bool = setting(True, "Add a `Via` header to requests. nginx and IIS then stop compressing, by default.")
     cors: Annotated[Cors, Shorthand("origins")] | None = setting(None, "Origins whose scripts may call guarded routes.")
 
 
@@ -87,25 +88,25 @@ class Route(ProtocolSettings, SettlingSettings, RequestSettings, Inherited):
     mode: Annotated[Literal["enforce", "shadow", "pass"], AnyCase] = setting(
         "enforce", "`shadow` forwards everything and reports what it would have done. `pass` only forwards."
     )
-    ttl: PositiveDuration = setting("24h", "How long a settled record is kept, counted from the outcome.")
+    ttl: PositiveDuration = setting("24h", "How long a record is kept after its outcome is known.")
     timeout: PositiveDuration = setting(
-        "30s", "How long the client waits for the backend's whole answer, or for the start of a stream."
+        "30s", "How long to wait for the backend's whole response, or for a stream to start."
     )
-    late: Duration = setting("5m", "How long after `timeout` the backend may still act. An answer in this time counts.")
+    late: Duration = setting("5m", "How long after `timeout` the backend may still act. A late response is recorded.")
     wait: Duration = setting("5s", "How long a duplicate waits for the running request; `0s` refuses at once.")
-    outcomes: Many[OutcomeRule] = setting([], "What particular answers mean. The first rule that fits decides.")
+    outcomes: Many[OutcomeRule] = setting([], "Rules for what a response means. The first match decides.")
     release_on: Statuses = setting(
-        [401, 403, 408, 425, 429], "Statuses that mean the backend did nothing. Wins over `unknown_on`."
+        [401, 403, 408, 425, 429], "Statuses that mean the backend did nothing. Overrides `unknown_on`."
     )
     unknown_on: Statuses = setting([502, 504], "Statuses that do not say whether the backend acted.")
     on_unknown: Annotated[Literal["hold", "retry"], AnyCase] = setting(
-        "hold", "`retry` lets a request with an unknown outcome run again after its lease."
+        "hold", "`retry` lets a request with an unknown outcome run again after `late`."
     )
     on_store_error: Annotated[Literal["refuse", "forward"], AnyCase] = setting(
         "refuse", "`forward` runs requests unguarded while the store is down."
     )
     on_oversize: Annotated[Literal["refuse", "forward"], AnyCase] = setting(
-        "refuse", "`forward` runs a request unguarded if its body is past a limit."
+        "refuse", "`forward` runs a request unguarded if its body is over a limit."
     )
     replay_cookies: bool = setting(False, "Store and replay `Set-Cookie`.")
     replay_body: bool = setting(True, "If false, only the status is stored and replayed.")
@@ -113,16 +114,16 @@ class Route(ProtocolSettings, SettlingSettings, RequestSettings, Inherited):
     expect_continue: bool = setting(
         False, "Send a body only after `100 Continue`. Set it only if the backend reads the body before it acts."
     )
-    max_request: Size = setting("100MiB", "The largest request body. On a route with a `secret` the default is 25MiB.")
-    max_response: Size = setting("10MiB", "The largest answer that is stored. The first caller gets any size.")
-    errors: Annotated[Literal["json", "html"], AnyCase] = setting("json", "The form of the gateway's own errors.")
+    max_request: Size = setting("100MiB", "The largest request body. With a `secret`, the default is 25MiB.")
+    max_response: Size = setting("10MiB", "The largest response that is stored. The first request gets any size.")
+    errors: Annotated[Literal["json", "html"], AnyCase] = setting("json", "The format of the gateway's own errors.")
     busy_status: Annotated[
         Literal[409, 429, 503], BeforeValidator(lambda value: int(value) if str(value).isdecimal() else value)
     ] = setting(409, "The status for a duplicate whose first request is still running after `wait`.")
 
     @property
     def largest_body(self) -> int:
-        """A signature is verified in memory, before anything is known of the sender."""
+        """Routes with a `secret` get a lower default: the body is held in memory before the sender is verified."""
         return 25 << 20 if self.secret and "max_request" not in self.model_fields_set else self.max_request
 
     @property

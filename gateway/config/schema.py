@@ -50,7 +50,7 @@ class Admin(Section):
     listen: Listen = setting(
         "127.0.0.1:8081", "Serves `/healthz`, `/readyz` and `/metrics` to anyone who can reach it."
     )
-    token: Secret | None = setting(None, "Switches on the records API and the console.")
+    token: Secret | None = setting(None, "Enables the records API and the console.")
 
 
 class Tls(Section):
@@ -61,7 +61,7 @@ class Tls(Section):
 class Log(Section):
     format: Annotated[Literal["auto", "json", "text"], AnyCase] = setting("auto", "`auto` is text on a terminal.")
     requests: bool = setting(True, "Write a line for each guarded request.")
-    claims: bool = setting(False, "Write a line at each claim too, to rebuild from if the store is lost.")
+    claims: bool = setting(False, "Also log each claim, so that a lost store can be rebuilt.")
 
 
 class Tracing(Section):
@@ -69,31 +69,29 @@ class Tracing(Section):
 
 
 class Settings(Inherited):
-    """The top level of the file, `defaults` and `routes` aside."""
+    """The top-level settings, except `defaults` and `routes`."""
 
     listen: Listen = setting("127.0.0.1:8080", "Where clients connect. `:8080` is every interface, IPv4 and IPv6.")
     tls: Tls | None = setting(None, "Serve clients over TLS.")
     admin: Annotated[Admin, Shorthand("listen")] = setting({}, "The listener for operators.")
     store: Annotated[StoreSettings, Shorthand("url")] = setting({}, "Where records are kept.")
     namespace: Annotated[Text, AfterValidator(_namespace)] = setting(
-        "default", "Keeps apart services that share a store."
+        "default", "Separates services that share a store."
     )
     workers: Annotated[int | Literal["auto"], BeforeValidator(_workers)] = setting(
-        1, "Processes. `auto` follows the container's CPU limit."
+        1, "Worker processes. `auto` follows the CPU limit."
     )
     worker_timeout: Annotated[Duration, AfterValidator(_at_least_a_second)] = setting(
         "10s", "With several workers, one that hangs for this long is killed and replaced."
     )
     trusted_proxies: Many[Network] = setting([], "The addresses that may set a `trusted` caller header.")
     drain: Duration | None = setting(
-        None, "How long a shutdown waits for running calls. Default: the longest `timeout` plus 10s."
+        None, "How long shutdown waits for running requests. Default: the longest `timeout` plus 10s."
     )
-    drain_dir: Text | None = setting(
-        None, "A folder. While it has a file named `drain`, the gateway refuses new keys but stays up."
-    )
+    drain_dir: Text | None = setting(None, "A folder. While it has a file named `drain`, new keys are refused.")
     log: Log = setting({}, "What goes to standard output.")
     tracing: Annotated[Tracing, Shorthand("endpoint")] | None = setting(None, "Export OpenTelemetry spans.")
-    limits: Limits = setting({}, "Past one of these, a request is refused before any claim.")
+    limits: Limits = setting({}, "A request over a limit is refused, and its key stays unused.")
 
 
 class Config(Settings):

@@ -1,4 +1,4 @@
-"""The kinds of value that settings take. Every scalar arrives as the text that was typed, so YAML guesses nothing."""
+"""The value types of settings. Every scalar arrives as text, so YAML never guesses a type."""
 
 import base64
 import binascii
@@ -11,7 +11,6 @@ from pathlib import Path
 from typing import Annotated, Any, NamedTuple, TypeVar, get_args
 from urllib.parse import SplitResult, urlsplit
 
-import jsonpath_rfc9535
 from pydantic import (
     AfterValidator,
     BaseModel,
@@ -49,21 +48,16 @@ def setting(default: Any, description: str) -> Any:
 
 
 Fault = tuple[tuple[str, ...], str]
-"""The setting to point at, and what to say."""
+"""A config mistake: the path of the setting, and the message."""
 
 
 def one_of(section: Section, *names: str) -> None:
     if sum(bool(getattr(section, name)) for name in names) != 1:
-        raise ValueError(f"give one of {', '.join(names)}, and only one")
-
-
-def check_ask(ask: str) -> None:
-    if not re.fullmatch(r"(?i:GET) /[!-~]*", ask):
-        raise ValueError(f"{ask!r} is not a question for the backend; write GET and a path, such as 'GET /me'")
+        raise ValueError(f"give exactly one of {', '.join(names)}")
 
 
 class Folder(NamedTuple):
-    """Validation context: what relative paths start from, and the files read, which are watched for changes."""
+    """The validation context: the base of relative paths, and the files read so far, to watch for changes."""
 
     base: Path
     read: set[Path]
@@ -175,6 +169,8 @@ def _parse_token(text: str) -> str:
 
 
 def _parse_json_path(text: str) -> str:
+    import jsonpath_rfc9535  # slow to import, and many configurations have no path
+
     try:
         jsonpath_rfc9535.compile(text)
     except (jsonpath_rfc9535.JSONPathError, OverflowError, RecursionError) as error:
@@ -277,7 +273,7 @@ EncryptionKey = Annotated[Secret, AfterValidator(_encryption_key)]
 
 
 class Shorthand:
-    """Lets a section be written as the value of its main setting alone."""
+    """Lets a section be written as one value: `store: URL` means `store: {url: URL}`."""
 
     def __init__(self, main: str) -> None:
         self.main = main

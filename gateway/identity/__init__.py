@@ -1,4 +1,4 @@
-"""Who is asking, under which key, for what. Everything hashed here is part of the record format."""
+"""Identifies a request: its caller, its key and its fingerprint. Every hash here is part of the record format."""
 
 from gateway.identity.callers import Absent
 from gateway.identity.identifier import Identifier, Identity, record_id

@@ -1,4 +1,4 @@
-"""Callers verified by asking the backend, or another service, who they are. The answer is never cached."""
+"""Verifies a caller by asking the backend, or another service, who it is. The response is never cached."""
 
 import re
 from collections.abc import Awaitable, Callable, Sequence
@@ -15,7 +15,8 @@ from gateway.problems import Problem
 Fetch = Callable[[str, Sequence[Header], str, bytes], Awaitable[Answer]]
 """GET a target from the route's backend with these headers, for this peer and scheme. Raises Problem."""
 
-# Some frameworks let a header replace the method or the path, and the caller must not choose the question.
+# Headers that are left out of the `ask` request. Some frameworks let a header replace the method or the path, and the
+# caller must not be able to change what is asked.
 _ABOUT_THE_REQUEST = re.compile(
     rb"(?i)content[-_]|if[-_]|accept|range$|cache.control|(x.)?idempotency.key|"
     rb"x.(http.)?method|x.(original|rewrite|forwarded).ur[il]|(script.name|path.info)$"
@@ -37,7 +38,7 @@ class AskedCaller:
 
     async def find(self, request: Request) -> Who:
         answer = await (self._ask_backend(request) if self._target.startswith("/") else self._ask_elsewhere(request))
-        cause = f"{self._question} answered {answer.status}"
+        cause = f"{self._question} returned {answer.status}"
         if 200 <= answer.status < 300:
             if who := self._named_in(answer):
                 return who
@@ -52,7 +53,7 @@ class AskedCaller:
         raise refusal("caller_unverified", "The backend does not recognise this caller.", cause=cause)
 
     async def _ask_backend(self, request: Request) -> Answer:
-        # Every other header goes along, so that the backend decides just as it will for the request itself.
+        # Send all other headers, so that the backend identifies the caller just as it will for the real request.
         headers = [header for header in request.headers if not _ABOUT_THE_REQUEST.match(header[0])]
         return await self._fetch(self._target, [*headers, *self._asking], request.peer, request.scheme)
 
@@ -73,7 +74,7 @@ class AskedCaller:
         return classify("header", name.decode("latin-1")) is Kind.SECRET
 
     def _named_in(self, answer: Answer) -> Who | None:
-        """Only if there is one name. A page may also quote text that a user wrote to pass for somebody else."""
+        """The caller, if the response has exactly one id. A page may also contain a fake id that a user wrote."""
         place = self._place
         if place.json_path:
             return _named_in_json(answer.body, place.json_path)
@@ -95,10 +96,10 @@ def _named_in_json(body: bytes, path: str) -> Who | None:
     [(location, name)] = found.items()
     if type(name) not in (str, int) or name == "":
         return None
-    for step in location[:-1]:  # the tenant stands beside the id
+    for step in location[:-1]:  # look for the tenant in the object that holds the id
         document = document[step]
     return Who(str(name).encode(), accounts_in(document))
 
 
 def _unavailable(cause: str) -> Problem:
-    return Problem("upstream_unavailable", "The backend could not say who the caller is.", cause=cause)
+    return Problem("upstream_unavailable", "The backend could not identify the caller.", cause=cause)

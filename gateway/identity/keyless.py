@@ -1,4 +1,4 @@
-"""A name for a request that has no key, from all that it says about itself and its caller."""
+"""Makes a key for a request that has none, from its fingerprint and everything that identifies its caller."""
 
 import re
 from hashlib import sha256
@@ -11,7 +11,7 @@ from gateway.identity.methods import Space
 from gateway.identity.names import Kind
 from gateway.messages import Request
 
-# These are incidental beside a key. With none, they show that two requests are two operations.
+# A request with a key may change these headers. Without a key, different values mean different operations.
 _NAMES_THE_CALL = re.compile(rb"idempoten|^amz-sdk-invocation-id$|^paypal-request-id$")
 
 
@@ -22,7 +22,7 @@ def name_without_key(request: Request, fingerprint: bytes, items: list[Item], sp
     calls = sorted((name, value) for name, value in fields.items() if _NAMES_THE_CALL.search(name))
     address = b""
     if not (space.verified or has_secret(items) or space.names.route.credential == ()):
-        # Two visitors who have no credential must not get each other's answer, and only this tells them apart.
+        # Two visitors without a credential must not get each other's response, and only the address separates them.
         address = _without_port(fields.get(b"x-forwarded-for", request.peer.encode()).partition(b",")[0].strip())
     return Found("keyless:" + sha256(msgspec.msgpack.encode([fingerprint, named, calls, address])).hexdigest()[:32])
 

@@ -1,4 +1,4 @@
-"""The ways in which a route names its callers, and the choice among them."""
+"""The `caller` methods of a route, and the choice of one for each request."""
 
 from collections.abc import Iterable
 from typing import NamedTuple
@@ -14,7 +14,7 @@ from gateway.messages import Request, cookies
 
 
 class Space(msgspec.Struct, frozen=True):
-    """What is the same for all the callers that one method names."""
+    """What all callers identified by one method have in common."""
 
     scope: str
     verified: bool
@@ -39,17 +39,17 @@ class Callers:
             self._ways.append(_Way(method, space, _finder(method, space.names, config, fetch)))
 
     async def find(self, request: Request) -> tuple[Space, Who]:
-        """Raises Problem. The method that is chosen has the last word: if it refuses, no other is tried."""
+        """Raises Problem. If the chosen method refuses the request, no other method is tried."""
         _, space, finder = self._ways[0] if len(self._ways) == 1 else self._choose(request)
         try:
             return space, await finder.find(request)
         except Absent:
             if self._required:
                 raise
-            return self.anonymous, NOBODY  # it has no credential, but its key is still honoured
+            return self.anonymous, NOBODY  # a request without a credential is still guarded by its key
 
     def _choose(self, request: Request) -> _Way:
-        """The first whose credential the request has. Among those that read one header, the token decides."""
+        """The first method whose credential is in the request. If several read one header, the JWT's issuer decides."""
         sent = {name.decode("latin-1").lower() for name, value in (*request.fields.items(), *cookies(request)) if value}
         present = [way for way in self._ways if not way.method.reads or way.method.reads in sent] or self._ways
         first = present[0]

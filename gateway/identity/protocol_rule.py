@@ -22,7 +22,7 @@ class OperationWithoutKey(Absent):
 class ProtocolRule:
     def __init__(self, protocol: Protocol, route: Route, key: KeyRule) -> None:
         self.route = route.model_copy(update={"incidental": (*route.incidental, *protocol.incidental)})
-        # A route that says where its key is means that place alone.
+        # If the route sets `key`, the protocol's own key fields are not used.
         self.key_places = protocol.key_places if route.key == RequestSettings.model_validate({}).key else ""
         self._protocol = protocol
         self._key = key
@@ -32,7 +32,7 @@ class ProtocolRule:
         return replace(rules, reader=reader)
 
     def key(self, request: Request, body: Body) -> Found | None:
-        """Stands in for `KeyRule.before_body`. Raises NotGuarded or Problem."""
+        """Used instead of `KeyRule.before_body`. Raises NotGuarded or Problem."""
         operation = body.operation
         assert operation
         self._protocol.remember(operation)
@@ -49,7 +49,7 @@ class ProtocolRule:
             reason = absent.reason
             if operation.unreadable:
                 reason = f"The operation could not be read, so it is guarded: {operation.unreadable}. {reason}"
-                if operation.keys:  # it seems to have a key, so it must not go on as a request that has none
+                if operation.keys:  # it seems to have a key, so it must not be treated as a request without one
                     raise Problem("key_invalid", reason) from None
             elif self.key_places:
                 reason = f"{reason.removesuffix('.')}, or as {self.key_places}."

@@ -30,7 +30,7 @@ def _token(request: Request, rule: Jwt) -> bytes:
 
 
 def claimed_issuer(request: Request, rule: Jwt) -> str | None:
-    """Not verified, so it only chooses who verifies the token. None if there is no JWT."""
+    """The token's `iss`, or None if there is no JWT. It is not verified, so use it only to choose a verifier."""
     try:
         return str(jwt.decode(_token(request, rule), options={"verify_signature": False}).get("iss", ""))
     except _NOT_VALID:
@@ -75,7 +75,7 @@ class JwtCaller:
             except jwt.InvalidSignatureError:
                 if rule.secret:
                     raise
-                await self._fetch(wait_for_turn=True)  # the issuer may have a new key, even under an old id or none
+                await self._fetch(wait_for_turn=True)  # the issuer may have a new key, even with the same key id
                 claims = self._decode(token, header)
             self._check_audience(claims)
             name = claims.get(rule.claim)
@@ -100,11 +100,11 @@ class JwtCaller:
             raise jwt.InvalidAudienceError
 
     def _candidates(self, header: dict[str, Any]) -> list[jwt.PyJWK | str]:
-        """Shared secrets or published keys, never both: a public key must not pass for a secret."""
+        """Shared secrets or published keys, never both. A public key must never be used as a secret."""
         found: list[jwt.PyJWK | str] = [secret.get_secret_value() for secret in self._rule.secret]
         for key in self._keys:
             if header.get("kid", key.get("kid")) == key.get("kid") and key.get("alg", header["alg"]) == header["alg"]:
-                with contextlib.suppress(jwt.PyJWTError, ValueError, TypeError, KeyError):  # it must not hide others
+                with contextlib.suppress(jwt.PyJWTError, ValueError, TypeError, KeyError):  # skip a malformed key
                     found.append(jwt.PyJWK(key, header["alg"]))
         return found
 
@@ -118,7 +118,7 @@ class JwtCaller:
                     algorithms=rule.accepted_algorithms,
                     issuer=list(rule.issuer) or None,
                     leeway=rule.leeway,
-                    # `iat` only informs, and an issuer's clock may run ahead of ours.
+                    # `iat` is not checked, because the issuer's clock may be ahead of ours.
                     options={"require": ["exp"], "verify_iat": False, "verify_sub": False, "verify_aud": False},
                 )
         raise jwt.InvalidSignatureError
@@ -138,7 +138,7 @@ class JwtCaller:
         try:
             await asyncio.sleep(max(0, self._tried_at + _FETCH_GAP - time.monotonic()))
             published = (await _get(self._rule.jwks or await self._discover(), _KeySet)).keys
-            # With its private half (`d`) published, anybody can sign with a key.
+            # Skip a key whose private part (`d`) is published, since anybody can sign with it.
             keys = [key for key in published if key.get("use", "sig") == "sig" and "d" not in key]
             if keys != self._keys:
                 self._keys, self._verified = keys, {}
@@ -153,9 +153,9 @@ class JwtCaller:
         url = self._rule.keys_url
         metadata = await _get(url, _Metadata)
         if metadata.issuer not in self._rule.issuer:
-            raise CallFailed("the metadata is another issuer's; check the spelling of `issuer`")
+            raise CallFailed("the OpenID metadata names a different issuer; check the spelling of `issuer`")
         if url.startswith("https:") and not metadata.jwks_uri.startswith("https:"):
-            raise CallFailed("the metadata gives keys that are not served over https")
+            raise CallFailed("the OpenID metadata has a `jwks_uri` that is not https")
         return metadata.jwks_uri
 
 
@@ -163,11 +163,11 @@ async def _get(url: str, shape: type[T]) -> T:
     headers = [(b"Accept", b"application/json"), (b"Accept-Encoding", b"identity")]
     answer = await call("GET", url, headers=headers, seconds=_FETCH_SECONDS, largest=_LARGEST_KEY_SET, follows=True)
     if answer.status != 200:
-        raise CallFailed(str(answer.status))
+        raise CallFailed(f"status {answer.status}")
     try:
         return msgspec.json.decode(answer.body, type=shape)
     except (msgspec.DecodeError, ValueError, RecursionError):
-        raise CallFailed("the answer is not the JSON that was expected") from None
+        raise CallFailed("the response is not the expected JSON") from None
 
 
 class _Metadata(msgspec.Struct):

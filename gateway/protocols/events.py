@@ -1,4 +1,4 @@
-"""Whole event streams, as the HTML standard defines them in "Server-sent events"."""
+"""Parses a complete event stream, as the HTML standard defines it in "Server-sent events"."""
 
 import codecs
 import re
@@ -26,7 +26,7 @@ def has_event_ids(body: bytes) -> bool:
 
 
 def parse(body: bytes) -> Iterator[ServerEvent]:
-    """Leaves out comments, `id` and `retry`, which are about the connection, and a last event that has no end."""
+    """Skips comments, `id` and `retry`, which concern only the connection, and an unfinished last event."""
     name = b""
     data: list[bytes] = []
     for line in body.removeprefix(codecs.BOM_UTF8).splitlines():

@@ -1,4 +1,4 @@
-"""GraphQL over HTTP. Mutations are guarded, and so is whatever a server could take for one."""
+"""GraphQL over HTTP. Mutations are guarded, and so is any request that a server might read as a mutation."""
 
 import re
 from collections import OrderedDict
@@ -38,7 +38,7 @@ _LARGEST_CACHED = 2048  # characters of names
 
 
 class Outline(NamedTuple):
-    """Of the operations that a request may run."""
+    """A summary of the operations that a request may run."""
 
     name: str
     mutations: tuple[str, ...] = ()
@@ -76,7 +76,7 @@ class GraphQL(Protocol, frozen=True):
     def _readings(
         self, in_body: dict[str, Any], in_url: dict[str, Any], outlines: "_Outlines"
     ) -> Iterator[tuple[Guarded, str]]:
-        """Some servers prefer the URL's parameters and some the body's, so every mixture counts."""
+        """Some servers prefer the URL's parameters and some the body's, so every combination is checked."""
         places = [in_body, in_url]
         texts = [place["query"] for place in places if "query" in place]
         names = [place.get("operationName", "") for place in places if place]
@@ -126,7 +126,7 @@ _decode_results = msgspec.json.Decoder(_Result | list[_Result]).decode
 
 
 def _may_have_run(error: _Error) -> bool:
-    """Only an error that was raised while a field ran has a path. And a server that broke down may leave `data` out."""
+    """An error has a path only if a field ran. A server that crashed or timed out may also have run something."""
     code = error.extensions.get("code") if isinstance(error.extensions, dict) else ""
     return bool(error.path or _BROKE_DOWN.search(f"{code}\n{error.message}"))
 
@@ -167,7 +167,7 @@ def _upload(payload: Payload) -> Any:
 
 
 def _choosing(place: Mapping[str, Any], payload: Payload) -> dict[str, Any]:
-    """The members that choose what runs."""
+    """The members of a request that decide which operation runs."""
     check_spelling(place, _CHOOSING)
     found = {name: place[name] for name in _CHOOSING.values() if place.get(name) not in (None, "")}
     if "operations" in found:
@@ -187,7 +187,7 @@ def _hash(text: str) -> str:
 
 
 def _stands_for_text(request: Mapping[str, Any]) -> str:
-    """The hash of an automatic persisted query, unless the request has a text with another hash."""
+    """The hash of an automatic persisted query. Empty if the request also has a query that does not match the hash."""
     persisted, text = _persisted(request), request.get("query")
     claimed = persisted.get("sha256Hash") if isinstance(persisted, dict) else None
     return claimed if isinstance(claimed, str) and (not text or claimed == _hash(str(text))) else ""
@@ -199,7 +199,7 @@ def _names_stored_document(request: Mapping[str, Any]) -> bool:
 
 
 def _counted(request: dict[str, Any]) -> dict[str, Any]:
-    """A document counts by its hash, so a persisted query is the same request with its text and without."""
+    """The request as it is fingerprinted. The query becomes its hash, so a persisted query equals its full text."""
     counted = dict(request)
     if claimed := _stands_for_text(request):
         others = {name: value for name, value in request["extensions"].items() if name != "persistedQuery"}
@@ -210,7 +210,7 @@ def _counted(request: dict[str, Any]) -> dict[str, Any]:
 
 
 class _Outlines:
-    """For one request, which has time to parse only so much."""
+    """Parses the queries of one request, within that request's parsing budget."""
 
     def __init__(self, time_for: int) -> None:
         self.learned: dict[bytes, Outline] = {}
@@ -238,7 +238,7 @@ def _outline(text: str, operation_name: str) -> Outline:
     except (graphql.GraphQLError, RecursionError):
         return Outline("", unreadable="the document has a syntax error, or is too large or too deep")
     operations = [node for node in definitions if isinstance(node, graphql.OperationDefinitionNode)]
-    # If the name picks none, a server should refuse, but some run the first or the last.
+    # If the name matches no operation, a server should refuse the request, but some run the first or the last.
     chosen = [node for node in operations if node.name and node.name.value == operation_name] or operations
     if not chosen:
         return Outline("", unreadable="the document has no operation")
@@ -254,7 +254,7 @@ def _outline(text: str, operation_name: str) -> Outline:
 def _top_fields(
     operations: list[graphql.OperationDefinitionNode], fragments: list[graphql.FragmentDefinitionNode]
 ) -> list[str]:
-    """By their real names, not their aliases, and through any fragments."""
+    """The top-level fields, by real name and not by alias, including those inside fragments."""
     unused: dict[str, list[graphql.SelectionNode]] = {}
     for fragment in fragments:
         unused.setdefault(fragment.name.value, []).extend(fragment.selection_set.selections)

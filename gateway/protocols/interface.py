@@ -1,4 +1,4 @@
-"""What a protocol is given, and what it finds. Nothing here does I/O, so it can run in the helper process."""
+"""The interface of a protocol. Nothing here does I/O, so it can run in the helper process."""
 
 from collections.abc import Callable, Iterable, Mapping
 from enum import IntEnum
@@ -15,7 +15,7 @@ _COST_OF_AN_ITEM = 256
 
 
 class Guarded(IntEnum):
-    """A batch is guarded as its strictest item is."""
+    """A batch gets the highest value of its items."""
 
     NEVER = 0
     WITH_KEY = 1
@@ -25,20 +25,20 @@ class Guarded(IntEnum):
 class Operation(msgspec.Struct, frozen=True, kw_only=True):
     guarded: Guarded
     name: str
-    """For people. The client chose it, so it goes in no log or label."""
+    """A name to show to people. The client chose it, so it must not go into a log or a metric label."""
     unreadable: str = ""
     """Why it could not be read. This never quotes the request."""
     target: bytes = b""
-    """What is called. It counts in the fingerprint however the route narrows that."""
+    """A digest of what is called. It is always part of the fingerprint, even with `fields` or `ignore`."""
     keys: tuple[str | None, ...] = ()
-    """Idempotency keys in the protocol's own places. None is a value that cannot be a key."""
+    """Idempotency keys from the protocol's own fields. None stands for a value that is not a valid key."""
     step: str = ""
-    """Tells apart the requests of an operation that takes several. Each has a record of its own."""
+    """Distinguishes the steps of an operation that needs several requests. Each step has its own record."""
     ids: tuple[bytes, ...] = ()
-    """The ids that the answers to this attempt must carry, as JSON."""
+    """The ids that the responses to this attempt must have, as JSON."""
     progress_token: bytes = b""
     learned: Mapping[bytes, Any] = {}
-    """What was costly to find, for `Protocol.remember`."""
+    """Parse results for `Protocol.remember` to cache."""
 
 
 class NotGuarded(Exception):
@@ -54,17 +54,17 @@ class Unreadable(Exception):
 
 
 class Unanswered(Exception):
-    """The stored answer holds nothing that the retry could take for its own."""
+    """The stored response cannot be turned into a valid response to this retry."""
 
 
 class TooMuchWork(Exception):
-    """More bytes would have to be parsed than the caller has time for."""
+    """Parsing the request would take more than `Payload.time_for` allows."""
 
 
 class Payload(msgspec.Struct, frozen=True, kw_only=True):
     method: str
     parameters: Mapping[str, Any]
-    """Of the URL."""
+    """The query parameters."""
     media_type: bytes
     kind: str
     """How the body parsed: as "json", "form" or "multipart", or else "bytes"."""
@@ -73,11 +73,11 @@ class Payload(msgspec.Struct, frozen=True, kw_only=True):
     parse_json: Callable[[str], Any]
     """For JSON within a form. Raises Unreadable."""
     time_for: int
-    """The bytes of JSON that there is time to parse. Other work is counted in the same unit."""
+    """The parsing budget, in bytes of JSON. Other work is converted to the same unit."""
 
 
 class Ruling(msgspec.Struct, frozen=True):
-    """What an answer means for its key."""
+    """What a response means for its key."""
 
     means: Literal["released", "unknown", "failed"]
     cause: str
@@ -90,7 +90,7 @@ class Protocol(msgspec.Struct, frozen=True):
     incidental: ClassVar[tuple[str, ...]] = ()
     """Request headers that may change between attempts."""
     not_stored: ClassVar[tuple[bytes, ...]] = ()
-    """Answer headers that are for the first attempt only."""
+    """Response headers that only the first attempt gets."""
     key_places: ClassVar[str] = ""
     """Where `Operation.keys` come from, in words."""
     rewrites: ClassVar[bool] = False
@@ -104,18 +104,18 @@ class Protocol(msgspec.Struct, frozen=True):
         raise NotImplementedError
 
     def judge(self, answer: Answer) -> Ruling | None:
-        """For a decoded answer with a status under 500. None leaves it to the status."""
+        """What a decoded response with a status under 500 means. None lets the status decide."""
         raise NotImplementedError
 
     def remember(self, operation: Operation) -> None:
-        """Called in the worker, wherever the operation was read."""
+        """Caches parse results. It always runs in the worker, even if the helper process did the parsing."""
 
     def rewrite(self, answer: Answer, operation: Operation, notes: Mapping[str, str]) -> bytes:
-        """The body of a decoded answer, for this retry. `notes` are those of the record. Raises Unanswered."""
+        """The stored body, adapted to this retry. `notes` come from the record. Raises Unanswered."""
         return answer.body
 
     def worded(self, problem: Problem, request: Request) -> Problem:
-        """A refusal of the gateway's, in a form that the protocol's clients show to their user."""
+        """The gateway's error, in a form that this protocol's clients show to their user."""
         return problem
 
     def notes(self, operation: Operation) -> dict[str, str]:
@@ -141,7 +141,10 @@ def items_of(document: Any, payload: Payload) -> list[dict[str, Any]]:
 
 
 def check_spelling(members: Iterable[str], names: Mapping[str, str]) -> None:
-    """Go's JSON decoder and ASP.NET take `METHOD` for `method`. `names` has each right spelling by its folded one."""
+    """Rejects `METHOD` for `method`, because Go's JSON decoder and ASP.NET treat them as the same.
+
+    `names` maps each case-folded name to its correct spelling.
+    """
     for member in members:
         if names.get(member.casefold(), member) != member:
             raise Unreadable(f"`{names[member.casefold()]}` is written in another letter case")

@@ -1,4 +1,4 @@
-"""JSON-RPC. An `id` names one attempt, so it is left out of the fingerprint, and a replay carries the retry's own."""
+"""JSON-RPC. An `id` belongs to one attempt, so it is not in the fingerprint, and a replay gets the retry's `id`."""
 
 import codecs
 import json
@@ -29,7 +29,7 @@ from gateway.protocols.interface import (
 from gateway.routes import SAFE_METHODS
 
 Message = dict[str, Raw]
-"""Its members stay as the sender wrote them."""
+"""A JSON-RPC message. Its values stay raw JSON, exactly as the sender wrote them."""
 
 LONGEST_ID = 200
 NULL = Raw(b"null")
@@ -70,13 +70,13 @@ class JsonRpc(Protocol, frozen=True):
         return replace(operation, target=target, ids=ids), counted if isinstance(payload.document, list) else counted[0]
 
     def call(self, item: dict[str, Any]) -> Call:
-        """A notification is a call too: it has an effect, though no answer."""
+        """A notification counts as a call: it has an effect, although it gets no response."""
         if not isinstance(method := item.get("method"), str):
             raise Unreadable("it has no `method`")
         return Call(self.guards(method), method, item)
 
     def judge(self, answer: Answer) -> Ruling | None:
-        """No error frees the key, since a method may give any code after it has acted."""
+        """An error never releases the key, since a method may return any error code after it has acted."""
         responses = responses_in(answer)
         return Ruling("failed", "rpc_error") if responses and all(map(is_error, responses)) else None
 
@@ -89,7 +89,7 @@ class JsonRpc(Protocol, frozen=True):
         except Unanswered:
             if _first_ids(operation, notes) != _ids_text(operation):
                 raise
-            return answer.body  # it suits the retry as well as it suited the first attempt
+            return answer.body  # the retry has the same ids, so the stored body needs no change
 
     def with_own_ids(self, answer: Answer, operation: Operation, notes: Mapping[str, str]) -> bytes:
         """Raises Unanswered."""
@@ -101,7 +101,7 @@ class JsonRpc(Protocol, frozen=True):
         def rewritten(text: bytes) -> bytes | None:
             nonlocal is_answered
             if (parsed := _parse(text)) is None:
-                if b'"id"' in text and answer.status < 300:  # an old id could name another of the client's calls
+                if b'"id"' in text and answer.status < 300:  # the old id might now belong to another call
                     raise Unanswered
                 return text
             messages, kept = parsed if isinstance(parsed, list) else [parsed], []
@@ -125,7 +125,7 @@ class JsonRpc(Protocol, frozen=True):
         return body
 
     def for_retry(self, message: Message, operation: Operation) -> Message | None:
-        """For what an answer holds beside the responses. None leaves it out."""
+        """Adapts a message that is not a response, such as a notification. None removes it from the replay."""
         return message
 
 
@@ -162,7 +162,7 @@ def _parse(text: bytes) -> Message | list[Message] | None:
 
 
 def _id_value(id: str | bytes) -> str | float | None:
-    """As a server that echoes it would see it: `1.0` is `1`. None unless it is a short string or number."""
+    """The id's value as a server would echo it, so `1.0` equals `1`. None unless it is a short string or number."""
     try:
         value = json.loads(id) if len(id) <= LONGEST_ID else None
     except ValueError:
@@ -171,9 +171,10 @@ def _id_value(id: str | bytes) -> str | float | None:
 
 
 def _ids(sent: list[Message]) -> tuple[tuple[bytes, ...], list[int | str]]:
-    """The distinct ids, and for each message what a retry must repeat: the place of its id among them.
+    """Returns the distinct ids, and for each message the position of its id in that list.
 
-    If the ids are too many, too long or of another type, a retry must repeat the ids themselves.
+    A retry may use new ids, but the positions must match. If the ids are too many, too long or of an unusual type, the
+    ids themselves must match.
     """
     texts = [bytes(message.get("id", b"")).decode() for message in sent]
     values = {text: _id_value(text) for text in texts if text not in ("", "null")}
@@ -189,14 +190,14 @@ def _ids_text(operation: Operation) -> str:
 
 
 def _first_ids(operation: Operation, notes: Mapping[str, str]) -> str:
-    """A record from before the route had a protocol has none. Only the very same request matches such a record."""
+    """The first attempt's ids. A record from before `protocol` was set has none, and matches only the same ids."""
     return notes.get(_IDS_NOTE, _ids_text(operation))
 
 
 def _with_id(response: Message, ids: dict[Any, Raw], *, is_alone: bool) -> Message:
     if is_error(response) and response.get("id") == NULL:  # the server could not tell which call it was
         return response
-    if is_alone and len(ids) == 1:  # whatever id it has, as an operator may have written this answer
+    if is_alone and len(ids) == 1:  # replace any id, since an operator may have written this response
         return response | {"id": next(iter(ids.values()))}
     if not ids or "id" not in response:
         return response

@@ -22,10 +22,11 @@ _names_a_key = re.compile(r"(?i)([\w.-]{1,200}/)?idempotency[-_]?key").fullmatch
 _ABOUT_THE_ATTEMPT = {"progressToken", "traceparent", "tracestate", "baggage"} | {
     f"io.modelcontextprotocol/{name}" for name in ("protocolVersion", "clientInfo", "clientCapabilities", "logLevel")
 }
-# The transport gives these statuses to a message that it does not take, such as one for a session that has ended.
+# The MCP transport rejects a message with these statuses, for example when its session has ended.
 _NOT_TAKEN = (400, 404, 405, 406, 415)
 _NO_CALL = (NULL, Raw(b'"server-error"'))  # the second is from version 1 of the Python SDK
-# The client is to send the call again: with other headers, in another version, or after the user has opened a URL.
+# These codes ask the client to send the call again: with other headers, in another version, or after the user has
+# opened a URL.
 _SEND_AGAIN = (Raw(b"-32020"), Raw(b"-32022"), Raw(b"-32042"))
 _METHOD_NOT_FOUND = Raw(b"-32601")
 _REFUSED = -31000  # outside the range that JSON-RPC and MCP keep for themselves
@@ -86,16 +87,16 @@ class Mcp(JsonRpc, frozen=True):
         return super().judge(answer)
 
     def worded(self, problem: Problem, request: Request) -> Problem:
-        """The official Python client hides any other body, so an agent would never learn that it must keep its key."""
+        """The official Python client shows only JSON-RPC errors. Otherwise an agent would not learn to keep its key."""
         is_mcp_client = tokens(request.fields.get(b"accept", b"")) == {b"application/json", b"text/event-stream"}
         return _RpcProblem(problem) if is_mcp_client else problem
 
     def rewrite(self, answer: Answer, operation: Operation, notes: Mapping[str, str]) -> bytes:
-        """Even a retry with the same id, which is usual in a new session, would wait for ever without a response."""
+        """Raises Unanswered even if the retry has the same id, since a client waits forever without a response."""
         return self.with_own_ids(answer, operation, notes)
 
     def for_retry(self, message: Message, operation: Operation) -> Message | None:
-        """The server's own requests have been answered, and their ids may name other requests by now."""
+        """Drops the server's own requests: they were already answered, and their ids may have been used again."""
         method = msgspec.json.decode(message.get("method", NULL))
         if "id" in message or method == "notifications/cancelled":
             return None
@@ -131,9 +132,9 @@ def _keys(params: dict[str, Any]) -> list[str | None]:
 
 
 def _step(params: dict[str, Any]) -> str:
-    """A tool that needs input answers with a question, and the client calls it again under the same key.
+    """Identifies the step of a call. A tool that needs input returns a question, and is called again with the same key.
 
-    The question names the step, and the reply does not: another reply to the same question must not run the tool again.
+    Only the question identifies the step. A different reply to the same question must not run the tool again.
     """
     state, replies = params.get("requestState"), params.get("inputResponses")
     if state is None and not replies:

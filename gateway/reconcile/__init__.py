@@ -1,4 +1,7 @@
-"""Settles unknown outcomes by asking the backend. Every gateway does so, with no leader: they take turns by record."""
+"""Settles unknown outcomes by looking them up in the backend.
+
+Every gateway does this, and there is no leader. A field in each record says when it may next be looked up.
+"""
 
 from gateway.reconcile.sweep import Reconciler
 

@@ -11,18 +11,18 @@ _RFC_3339 = re.compile(r"(\d{4}-\d\d-\d\d[T ]\d\d:\d\d:\d\d)(?:\.([0-9]+))?(Z|[+
 
 class Age(enum.Enum):
     NEWER = "it is newer than the request"
-    JUST_OLDER = "it is up to a minute older than the request: it is another request's, or a clock is wrong"
+    JUST_OLDER = "it is up to a minute older than the request, so it belongs to another request or a clock is wrong"
     OLDER = "it is older than the request"
     UNKNOWN = "its `since` is not a past time in RFC 3339 or in Unix seconds"
 
 
 def age(text: str, *, claimed_at: int, now: int) -> Age:
-    """A time is compared only as finely as it is written: 12:00:00 may stand for 12:00:00.9."""
+    """Compares at the precision of the text: 12:00:00 may mean any time up to 12:00:00.999."""
     if (parts := _seconds_and_fraction(text)) is None:
         return Age.UNKNOWN
     seconds, fraction = parts
     earliest, latest = (seconds * 1000 + int(fraction[:3].ljust(3, digit)) for digit in "09")
-    if earliest > now + _CLOCKS_DIFFER:  # such as milliseconds, by which every item would look new
+    if earliest > now + _CLOCKS_DIFFER:  # perhaps Unix milliseconds, which would make every item look new
         return Age.UNKNOWN
     if latest >= claimed_at:
         return Age.NEWER

@@ -1,4 +1,4 @@
-"""What the backend's answer to a question proves. In any doubt, nothing."""
+"""Decides what the response to a lookup proves. If there is any doubt, it proves nothing."""
 
 import codecs
 import enum
@@ -39,13 +39,13 @@ class Result(enum.StrEnum):
 class Evidence(NamedTuple):
     result: Result
     text: str
-    """For the operator. It never quotes the answer."""
+    """For the operator. It never quotes the response."""
     items: tuple[bytes, ...] = ()
     """The item that was found, or the first few that could be this request's effect."""
 
 
 def weigh(rule: Reconcile, question: Question, answer: Answer) -> Evidence:
-    """ABSENT says only that the answer fits the rule. The state table decides whether that counts."""
+    """ABSENT means only that the response matches the `absent` rule. The state table decides whether to release."""
     status = answer.status
     body, document = _read(answer)
     agreeing: dict[exact_json.Location, Age] = {}
@@ -55,29 +55,29 @@ def weigh(rule: Reconcile, question: Question, answer: Answer) -> Evidence:
         if evidence := _among({location: age for location, age in agreeing.items() if age is not Age.OLDER}, body):
             return evidence
     if agreeing:
-        return Evidence(Result.NOT_FOUND, "each item that agrees with `same` is older than the request")
+        return Evidence(Result.NOT_FOUND, "every item that matches `same` is older than the request")
     if rule.absent and _shows_absence(rule.absent, question, status, document):
-        return Evidence(Result.ABSENT, f"the {status} answer fits `absent`")
+        return Evidence(Result.ABSENT, f"the {status} response matches `absent`")
     if status in (404, 410):
-        return Evidence(Result.NOT_FOUND, f"the answer was {status}, which no `absent` rule accepts")
+        return Evidence(Result.NOT_FOUND, f"the lookup returned {status}, which no `absent` rule accepts")
     if status != 200:
-        return Evidence(Result.ERROR, f"the answer was {status}")
+        return Evidence(Result.ERROR, f"the lookup returned {status}")
     if document is _NOT_JSON:
-        return Evidence(Result.ERROR, "the 200 answer is not JSON with one meaning")
-    return Evidence(Result.NOT_FOUND, "no item agrees with `same`")
+        return Evidence(Result.ERROR, "the 200 response is not valid JSON, or is ambiguous")
+    return Evidence(Result.NOT_FOUND, "no item matches `same`")
 
 
 def _among(agreeing: dict[exact_json.Location, Age], body: bytes) -> Evidence | None:
-    """An item from just before the request is the likeliest only if there is none from after it."""
+    """Items created just before the request count only if none was created after it."""
     likeliest = [location for location, age in agreeing.items() if age is not Age.JUST_OLDER] or list(agreeing)
     if not likeliest:
         return None
     items = tuple(as_written(body, location) for location in likeliest[:_MOST_ITEMS])
     if len(likeliest) > 1:
-        return Evidence(Result.AMBIGUOUS, f"{len(likeliest)} items agree with `same`", items)
+        return Evidence(Result.AMBIGUOUS, f"{len(likeliest)} items match `same`", items)
     if (age := agreeing[likeliest[0]]) is not Age.NEWER:
-        return Evidence(Result.AMBIGUOUS, f"one item agrees with `same`, but {age.value}", items)
-    return Evidence(Result.FOUND, "one item agrees with `same`", items)
+        return Evidence(Result.AMBIGUOUS, f"one item matches `same`, but {age.value}", items)
+    return Evidence(Result.FOUND, "one item matches `same`", items)
 
 
 def _age(rule: Reconcile, question: Question, item: Any) -> Age:

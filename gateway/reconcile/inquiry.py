@@ -1,4 +1,4 @@
-"""One visit to one record: take the turn, ask, and write down what came of it."""
+"""One visit to one record: reserve the lookup, send it, and write the result to the record."""
 
 import asyncio
 import socket
@@ -25,7 +25,7 @@ _SHORTEST_PAUSE, _LONGEST_PAUSE = 1000, 300_000
 _TURN_MARGIN = 2000
 _WEIGHED_INLINE = 16 << 10
 _LARGEST_ANSWER = 10 << 20
-_LARGEST_CANDIDATE = 16 << 10  # the record is written again for each question
+_LARGEST_CANDIDATE = 16 << 10  # small, because each lookup rewrites the record
 
 
 class Rule(NamedTuple):
@@ -65,10 +65,10 @@ class Inquiry:
             self._report(record, Evidence(Result.SKIPPED, str(turn)), is_news=True)
         elif record and isinstance(turn, Question):
             reply = await self._ask(self._rules[record.route], turn)
-            # A reload must not come between the write and its lines in the log.
+            # Shielded, so that a reload cannot cancel the log lines of a write that has happened.
             record = await asyncio.shield(self._write(record, turn, reply))
         if record and record.state is State.IN_PROGRESS and record.hold and record.route in self._rules:
-            # In a Cluster, the sweep reads another node's clock than the one that the lease runs by.
+            # The lease has not ended yet. In Redis Cluster, the sweep may have read the time from another node.
             return Visit(record.lease_ends_at, True, bool(turn), self._cpu_seconds)
         if not record or not self._is_ours(record) or record.details.last_ask.startswith(Result.SKIPPED):
             return Visit(wrote=bool(turn), cpu_seconds=self._cpu_seconds)
@@ -79,16 +79,16 @@ class Inquiry:
         return record.state is State.UNKNOWN and record.hold and record.route in self._rules
 
     def _take_turn(self, record: Record | None, now: int) -> Record | None:
-        """Putting off the next ask is what keeps other gateways away, and lets them take over if this one dies."""
+        """Reserves the lookup by moving `next_ask_at` forward. If this gateway dies, another takes over after that."""
         self._turn = None
         if not record or not self._is_ours(record):
             return None
         rule, details = self._rules[record.route], record.details
-        # A time further off than any pause was written before the store's clock was set back.
+        # A time beyond the longest pause means that the store's clock was set back, so it is ignored.
         if now < details.next_ask_at <= now + _LONGEST_PAUSE:
             return None
         try:
-            # `now` is from before the question leaves, so it errs on the early side.
+            # `now` is from before the lookup is sent. That is the safe side for an `absent` result.
             self._turn = make_question(
                 rule.route, rule.reconcile, self._id, record, now=now, namespace=rule.config.namespace
             )
@@ -105,7 +105,7 @@ class Inquiry:
         try:
             answer = await self._send(rule, question)
         except (NotSent, Lost, calls.CallFailed) as error:
-            return _Reply(Evidence(Result.ERROR, f"no answer: {error}"))
+            return _Reply(Evidence(Result.ERROR, f"no response: {error}"))
 
         def timed() -> _Reply:
             started = time.thread_time()
@@ -159,7 +159,7 @@ class Inquiry:
             largest = min(_LARGEST_CANDIDATE, rule.route.max_response)
             kept = tuple(Candidate(answer, evidence.text) for answer in answers if len(answer.body) <= largest)
             noted = states.note_effect(noted, now, decision._replace(why=evidence.text), kept)
-        if record.details.asks != asked.details.asks:  # the turn ran out, and another gateway has it
+        if record.details.asks != asked.details.asks:  # our reservation expired, and another gateway took over
             return noted
         return noted.with_details(next_ask_at=next_ask_at(record, rule.reconcile, question.lookup.asked_at, now))
 
@@ -172,7 +172,7 @@ class Inquiry:
 
 
 def next_ask_at(record: Record, rule: Reconcile, asked_at: int, now: int) -> int:
-    """The pause doubles. The moment from which `absent` counts gets an ask of its own, and the doubling starts anew."""
+    """The pause doubles each time. With `absent`, also look up at `may_run_until`, and restart the doubling there."""
     pause = min(_SHORTEST_PAUSE << min(record.details.asks, 20), _LONGEST_PAUSE)
     if not rule.absent:
         return now + pause

@@ -1,4 +1,4 @@
-"""A route's rule, filled in for one record. The values come from clients, so each stays one value."""
+"""Builds the lookup for one record. The values come from clients, so each is escaped for the place it goes to."""
 
 import re
 from collections.abc import Callable
@@ -21,14 +21,14 @@ _LONG_INTEGER = re.compile(r"-?([1-9][0-9]*)e([0-9]{1,3})")
 
 
 class Unaskable(Exception):
-    """No safe question can be made for this record. The message never quotes a value."""
+    """No safe lookup can be built for this record. The message never quotes a value."""
 
 
 class Expected(NamedTuple):
     path: str
     text: str
     is_name: bool
-    """Keys "1.0" and "1" are different requests, though amounts 1.0 and 1 are the same."""
+    """Compare as text: the keys "1.0" and "1" differ, although the amounts 1.0 and 1 are equal."""
     is_literal: bool
 
 
@@ -47,7 +47,7 @@ class Question(NamedTuple):
 def make_question(route: Route, rule: Reconcile, id: bytes, record: Record, *, now: int, namespace: str) -> Question:
     """Raises Unaskable."""
     if route.caller and not rule.since and id in _ids_without_caller(route, record, namespace):
-        raise Unaskable("the request did not name its caller, so the rule needs `since` to tell whose an item is")
+        raise Unaskable("the request had no caller, so the rule needs `since` to tell whether an item belongs to it")
     values = _Values(route, id, record)
     path, mark, query = rule.target.partition("?")
     target = "/".join(map(values.in_segment, path.split("/")))
@@ -73,7 +73,7 @@ def make_question(route: Route, rule: Reconcile, id: bytes, record: Record, *, n
 
 
 def filled(template: Any, value_of: Callable[[str], str | msgspec.Raw]) -> Any:
-    """A string that is one placeholder becomes its value, of whatever type. In any other, values are text."""
+    """A string that is just one placeholder keeps the value's type; otherwise values become text."""
     if isinstance(template, dict):
         return {name: filled(member, value_of) for name, member in template.items()}
     if isinstance(template, list):
@@ -90,7 +90,7 @@ def as_text(value: str | msgspec.Raw) -> str:
 
 
 def _ids_without_caller(route: Route, record: Record, namespace: str) -> list[bytes]:
-    """Strangers share these: a caller whose name is missing, or changes with each attempt, has the empty name."""
+    """The ids that this key has when the caller is missing or changes on each attempt. Different callers share them."""
     scopes = ["", *(method.scope for method in (route.caller.methods if route.caller else ()))]
     return [record_id(namespace, scope, b"", record.key, composite=bool(route.key.parts)) for scope in scopes]
 
@@ -112,7 +112,7 @@ def _headers(rule: Reconcile, record: Record) -> dict[str, bytes]:
 class _Values:
     def __init__(self, route: Route, id: bytes, record: Record) -> None:
         self._route, self._path, self._parameters = route, record.path, record.details.parameters or {}
-        # A noted null cannot be told from the text "null", and would match every item that lacks the field.
+        # Skip a noted null: it looks like the text "null", and would match every item that lacks the field.
         self._notes = {
             name: text
             for name, text in (record.notes or {}).items()
@@ -140,14 +140,14 @@ class _Values:
         return value
 
     def may_be_respelled(self, name: str) -> bool:
-        """Whether the backend may have read another value from the request than the one that the record has."""
+        """Whether the backend may have read this value differently from how the record has it."""
         value = self[name]
         if name in self._notes:
             integer = _LONG_INTEGER.fullmatch(value)
-            # A list, a repeated field or an object is noted as JSON, and a field that is not UTF-8 after a NUL.
+            # Lists, repeated fields and objects are noted as JSON. A field that is not UTF-8 starts with a NUL.
             return value[0] in "[{\0" or bool(integer and len(integer[1]) + int(integer[2]) > exact_json.PLAIN_DIGITS)
         if name in self._parameters:
-            # Some servers drop `;parameters`, and a value of several segments no longer says which slash was escaped.
+            # Some servers drop `;parameters`. In a value of several segments, we cannot tell which slash was escaped.
             return ";" in value or (self._spans_segments(name) and "%2F" in self._path)
         return False
 
@@ -159,7 +159,7 @@ class _Values:
         )
         # Some servers decode before they split, read `\` as `/`, or drop `;parameters`.
         if any(part.partition(";")[0] in (".", "..") for part in _SEPARATOR.split(unquote(text))):
-            raise Unaskable(f"{template} would be a dot segment")
+            raise Unaskable(f"{template} would become `.` or `..` in the path")
         return text
 
     def expected(self, same: dict[str, str]) -> list[Expected]:

@@ -1,4 +1,4 @@
-"""Which record to visit next. Only a hint: the record itself says whose turn it is, so nothing here need survive."""
+"""Which record to visit next. This is only a hint and may be lost: each record holds its own next lookup time."""
 
 import asyncio
 import heapq
@@ -6,7 +6,7 @@ from collections import OrderedDict
 
 
 class Lane:
-    """Ids that are due, each once."""
+    """A queue of record ids that are due, without repeats."""
 
     def __init__(self, *, newest_first: bool) -> None:
         self._ids: OrderedDict[bytes, None] = OrderedDict()
@@ -26,7 +26,7 @@ class Lane:
 
 class Schedule:
     def __init__(self) -> None:
-        self.urgent = Lane(newest_first=True)  # so that a flood of unknowns does not hold up the one after it
+        self.urgent = Lane(newest_first=True)  # so that a backlog does not delay a new unknown record
         self.routine = Lane(newest_first=False)
         self._times: dict[bytes, int] = {}
         self._heap: list[tuple[int, bytes, bool]] = []
@@ -35,7 +35,7 @@ class Schedule:
         return id in self._times
 
     def later(self, id: bytes, at: int, *, is_urgent: bool = False) -> None:
-        """Of two times for one record the earlier stands; that visit will learn of the other."""
+        """If a record is scheduled twice, the earlier time wins. That visit schedules the next one."""
         if id not in self._times or at < self._times[id]:
             self._times[id] = at
             heapq.heappush(self._heap, (at, id, is_urgent))

@@ -1,4 +1,4 @@
-"""An item that was found, as the answer that retries will get."""
+"""Builds the response that retries will get from an item that a lookup found."""
 
 from urllib.parse import quote
 

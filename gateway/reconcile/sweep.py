@@ -1,4 +1,4 @@
-"""The background work: notice unknown records, and visit them at a pace that requests do not feel."""
+"""The background loop: finds unknown records, and visits them slowly enough not to delay client requests."""
 
 import asyncio
 from collections.abc import AsyncIterator, Awaitable, Callable
@@ -18,12 +18,12 @@ from gateway.telemetry import log, metrics
 from gateway.upstream import Upstream
 
 _LOOK_SECONDS, _RESCAN_SECONDS = 1, 600
-_OVERLAP = 3000  # for writes that were on their way during a look, and Cluster nodes whose clocks differ
-_RECENT = 60_000  # at the start, records this young go before the backlog
+_OVERLAP = 3000  # ms; covers writes in flight during a scan, and clock differences between Cluster nodes
+_RECENT = 60_000  # ms; at start-up, records newer than this go before the backlog
 _AFTER_FAULT = 60_000
 _PAGE, _PAGE_SECONDS = 500, 0.02
 _READ_SECONDS = 0.005
-_REST_PER_CPU_SECOND = 50  # twelve visitors that all get huge answers then take a quarter of a core
+_REST_PER_CPU_SECOND = 50  # even with huge responses, the twelve visitors use only a quarter of a core
 
 
 class _Pace(NamedTuple):
@@ -32,7 +32,8 @@ class _Pace(NamedTuple):
     ask_seconds: float
 
 
-# Each comes to 100 questions a second at most. An urgent one is given up soon enough that the next starts within 5 s.
+# Each pace allows at most 100 lookups a second. An urgent lookup times out early, so that the next one starts within 5
+# s.
 _URGENT = _Pace(visitors=8, rest_seconds=0.08, ask_seconds=3)
 _ROUTINE = _Pace(visitors=4, rest_seconds=0.04, ask_seconds=10)
 
@@ -45,7 +46,7 @@ class Reconciler:
         self._tasks: list[asyncio.Task[None]] = []
 
     def configure(self, config: Config) -> None:
-        """Starts afresh, so that no answer is judged by a rule that has been withdrawn."""
+        """Restarts the work, so that no response is judged by a rule that a reload has removed."""
         self.close()
         upstream = cache(Upstream)
         rules = {
@@ -72,14 +73,14 @@ class _Sweep:
         self._seen: set[Position] = set()
 
     def steps(self) -> list[Callable[[], Awaitable[float]]]:
-        """Each is repeated side by side with the others, and returns the seconds to rest."""
+        """The steps to repeat concurrently. Each returns the seconds to sleep before its next run."""
         lanes = (self._schedule.urgent, _URGENT), (self._schedule.routine, _ROUTINE)
         visitors = [partial(self._visit, lane, pace) for lane, pace in lanes for _ in range(pace.visitors)]
         return [self._look, self._rescan, *visitors]
 
     async def _look(self) -> float:
-        """At what has become unknown since the last look. A lease enters that range by lapsing, with no write."""
-        now = await self._store_time()
+        """Queues the records that became unknown since the last look, including those whose lease has just ended."""
+        now = await self._store.now()
         self._schedule.advance(now)
         since = min(self._looked_at, now) - _OVERLAP if self._looked_at else now - _RECENT
         positions = [position async for position in self._index(since, now)]
@@ -90,7 +91,7 @@ class _Sweep:
         return _LOOK_SECONDS
 
     async def _rescan(self) -> float:
-        async for position in self._index(0, await self._store_time() - _OVERLAP):
+        async for position in self._index(0, await self._store.now() - _OVERLAP):
             if position.id not in self._schedule:
                 self._schedule.routine.put(position.id)
         return _RESCAN_SECONDS
@@ -99,7 +100,7 @@ class _Sweep:
         id = await lane.take()
         try:
             visit = await Inquiry(self._ledger, self._rules, id, pace.ask_seconds).run()
-        except Unreadable:  # until the next rescan; a reload that brings the missing key starts one
+        except Unreadable:  # retried at the next rescan, which a reload with the missing key starts
             return _READ_SECONDS
         except (StoreError, Refused):
             self._schedule.later(id, 0, is_urgent=pace is _URGENT)
@@ -110,9 +111,6 @@ class _Sweep:
         if visit.again_at is not None:
             self._schedule.later(id, visit.again_at, is_urgent=visit.is_urgent)
         return max(pace.rest_seconds, visit.cpu_seconds * _REST_PER_CPU_SECOND) if visit.wrote else _READ_SECONDS
-
-    async def _store_time(self) -> int:
-        return await self._store.now()
 
     async def _index(self, since: int, until: int) -> AsyncIterator[Position]:
         after = Position(since, b"")

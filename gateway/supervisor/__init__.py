@@ -19,9 +19,9 @@ class StartupError(Exception):
 
 
 def serve(config: Config, reload: Callable[[], Config]) -> None:
-    """Returns once drained. Raises StartupError, ConfigError or StoreError."""
+    """Runs the gateway until it has shut down. Raises StartupError, ConfigError or StoreError."""
     if config.tracing and not (find_spec("opentelemetry") and find_spec("opentelemetry.exporter")):
-        raise StartupError("`tracing` needs the otel extra; install the gateway as '.[otel]'")
+        raise StartupError("`tracing` needs the OpenTelemetry packages: pip install 'idempotency-gateway[otel]'")
     if config.drain_dir and not os.access(config.drain_dir, os.W_OK | os.X_OK):
         raise StartupError(f"`drain_dir` {config.drain_dir} is not a folder that the gateway can write to")
     workers = worker_count(config.workers)

@@ -1,4 +1,4 @@
-"""Counts the unknown records only when somebody looks, since some Redis services bill for each call."""
+"""Counts unknown records only when a scrape or the console asks, since some Redis services bill for each call."""
 
 import asyncio
 import contextlib
@@ -9,7 +9,7 @@ from gateway.store import Census, Store, StoreError
 
 _FRESH_SECONDS = 1
 _PATIENCE_SECONDS = 1
-"""A scrape matters most while the store is slow, so it then goes on with the last count."""
+"""How long a scrape waits for a new count. If the store is slower, the scrape uses the previous count."""
 
 
 class CensusTaker:

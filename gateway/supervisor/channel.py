@@ -12,7 +12,7 @@ from gateway.telemetry.instruments import Changes
 
 @dataclass(frozen=True)
 class Pulse:
-    """A worker sends these from its event loop, from the moment that it serves."""
+    """A heartbeat. A worker sends it regularly from its event loop, once it is serving."""
 
     metrics: Changes
     is_draining: bool
@@ -38,7 +38,7 @@ class Channel:
         return cls(*await asyncio.open_unix_connection(sock=end))
 
     async def send(self, message: Message) -> None:
-        """Does nothing once the other end has gone."""
+        """Does nothing if the other process has exited."""
         if not self._writer.is_closing():
             data = pickle.dumps(message)
             self._writer.write(len(data).to_bytes(4) + data)
@@ -46,7 +46,7 @@ class Channel:
                 await self._writer.drain()
 
     async def receive(self) -> Message | None:
-        """None once the other end has gone."""
+        """Returns None if the other process has exited."""
         try:
             size = int.from_bytes(await self._reader.readexactly(4))
             message: Message = pickle.loads(await self._reader.readexactly(size))

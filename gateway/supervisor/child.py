@@ -1,4 +1,4 @@
-"""The life of one worker process. It drains on SIGTERM, and when the supervisor is gone."""
+"""One worker process. It drains and exits on SIGTERM, or when the supervisor has exited."""
 
 import asyncio
 import contextlib
@@ -41,14 +41,15 @@ async def _run(number: int, config: Config, listening: socket.socket, to_supervi
 async def _serve(number: int, config: Config, listening: socket.socket, channel: Channel) -> None:
     stop = asyncio.Event()
     asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, stop.set)
-    ledger = await open_ledger(config, StoreTimer(), may_create=False)  # a new store would run every retry again
+    # Never create the store here: with an empty one, every retry would run again.
+    ledger = await open_ledger(config, StoreTimer(), may_create=False)
     worker = Worker(config, ledger)
     await worker.start(listening)
     log.event("worker_started", pid=os.getpid(), number=number)
     background = Tasks()
     background.start(keep_checking(ledger))
     background.start(_keep_pulsing(worker, channel))
-    # It ends when the supervisor is gone, or when this worker could not follow it and must be replaced.
+    # Stop when the supervisor has exited, or when a reload failed here. The supervisor replaces a stopped worker.
     background.start(_follow_reloads(worker, channel)).add_done_callback(lambda _: stop.set())
     await stop.wait()
     await worker.stop()

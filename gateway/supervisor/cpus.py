@@ -1,4 +1,4 @@
-"""How many workers `auto` means."""
+"""The number of workers for `workers: auto`."""
 
 import contextlib
 import math

@@ -112,7 +112,7 @@ class Supervisor:
         self._stop.set()
 
     def _is_ready(self) -> bool:
-        """Not tied to the store or the backend: pass-through and replays go on without one of them."""
+        """Readiness ignores the store and the backend: pass-through needs no store, and replays need no backend."""
         is_draining = self._stop.is_set() or drain_files.is_asked_to_drain(self._config) or self._workers.is_draining
         return self._worker_states()["serving"] > 0 and not is_draining
 
@@ -124,7 +124,7 @@ class Supervisor:
             await asyncio.sleep(_DRAIN_POLL_SECONDS / 2)
 
     def _worker_states(self) -> dict[str, int]:
-        """A lone worker shares this event loop, so it is serving whenever this runs."""
+        """A single worker shares this event loop, so it is serving whenever this code runs."""
         alone = {"serving": 1, "starting": 0, "hung": 0}
         return self._workers.states() if isinstance(self._workers, Workers) else alone
 
@@ -174,7 +174,7 @@ class Supervisor:
             metrics.RELOADS.labels("refused").inc()
             metrics.RELOAD_OK.set(0)
             log.event(
-                "reload_refused", "error", errors=str(error).splitlines(), message="the old settings stay in force"
+                "reload_refused", "error", errors=str(error).splitlines(), message="the old settings stay in effect"
             )
             return
         self._config = self._status.config = new
@@ -197,7 +197,8 @@ def _within_file_limit(config: Config) -> Config:
     files = open_files.raise_limit(config)
     lowered = open_files.within_limit(config, files)
     asked, allowed = config.limits.connections, lowered.limits.connections
-    if allowed < (asked if "connections" in config.limits.model_fields_set else asked / 2):  # the default is generous
+    # The default is higher than most users need, so warn about it only if it was more than halved.
+    if allowed < (asked if "connections" in config.limits.model_fields_set else asked / 2):
         log.event(
             "connections_limited",
             "warning",

@@ -6,13 +6,13 @@ import resource
 from gateway.config import Config
 
 _SPARE = 64
-"""For the store, the admin listener, logs and helper processes."""
+"""Files reserved for the store, the admin listener, logs and helper processes."""
 _FOR_EACH_CLIENT = 3
-"""Its own connection and the backend's. The third is for a call that outlives it, or a client that is turned away."""
+"""The client's connection, the backend's, and one for a late backend call or a client that is being refused."""
 
 
 def raise_limit(config: Config) -> int:
-    """Returns the limit that is then in force. The usual soft limit of 1,024 is too low for a proxy."""
+    """Raises the limit on open files and returns it. The usual soft limit of 1,024 is too low for a proxy."""
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     wanted = max(65536, needed_for(config))
     if soft == resource.RLIM_INFINITY:
@@ -28,7 +28,7 @@ def needed_for(config: Config) -> int:
 
 
 def within_limit(config: Config, files: int) -> Config:
-    """The same settings, with no more `limits.connections` than that many files have room for."""
+    """Returns the config with `limits.connections` lowered to fit in `files` open files."""
     if needed_for(config) <= files:
         return config
     connections = max(1, (files - _SPARE) // _FOR_EACH_CLIENT)

@@ -1,6 +1,7 @@
-"""What a reload changes for the requests that are enforced now.
+"""Finds out how a reload changes the protection of requests that are enforced now.
 
-It compares the routes that the same request meets before and after, so renaming or reordering cannot hide a change.
+It takes sample requests and compares the route that each one matches before and after the reload. So a change is found
+even if routes were renamed or reordered.
 """
 
 import time
@@ -40,11 +41,11 @@ _WEAKENINGS = [
     ),
     _Weakening(
         lambda old, new: old.protocol != new.protocol,
-        "`protocol` changed, so other requests are guarded, and a retry may not match its record",
+        "`protocol` changed, so different requests are guarded, and a retry may not match its record",
     ),
     _Weakening(
         lambda old, new: new.operations and (not old.operations or set(old.operations) - set(new.operations)),
-        "`operations` guards less, so an operation that it leaves out runs each time it is sent",
+        "`operations` lists fewer operations, so one that is left out runs each time it is sent",
     ),
     _Weakening(lambda old, new: new.ttl < old.ttl, "`ttl` is shorter, so a retry that comes after it runs again"),
     _Weakening(
@@ -53,11 +54,11 @@ _WEAKENINGS = [
     ),
     _Weakening(
         lambda old, new: any(rule.means == "released" and rule not in old.outcomes for rule in new.outcomes),
-        "`outcomes` releases more answers, so a retry after one of them runs again",
+        "`outcomes` releases more responses, so a retry after one of them runs again",
     ),
     _Weakening(
         lambda old, new: (old.on_unknown, new.on_unknown) == ("hold", "retry"),
-        "`on_unknown` is now `retry`, so a request whose answer is lost runs again",
+        "`on_unknown` is now `retry`, so a request whose response is lost runs again",
     ),
     _Weakening(
         lambda old, new: (old.on_store_error, new.on_store_error) == ("refuse", "forward"),
@@ -67,7 +68,7 @@ _WEAKENINGS = [
         lambda old, new: (old.on_oversize, new.on_oversize) == ("refuse", "forward"),
         "`on_oversize` is now `forward`, so a large request runs each time it is sent",
     ),
-    _Weakening(lambda old, new: old.secret and not new.secret, "`secret` is gone, so signatures are not verified"),
+    _Weakening(lambda old, new: old.secret and not new.secret, "`secret` was removed, so signatures are not verified"),
 ]
 
 
@@ -77,7 +78,7 @@ class Risk(NamedTuple):
 
 
 def hidden_records(old: Config, new: Config) -> list[str]:
-    """Changes that give an enforced request another record. A reload with one of these is refused."""
+    """Changes that would give an enforced request a different record id. A reload with one of them is refused."""
     return sorted({f"{what} changed on {route!r}" for route, what in _renamings(old, new)})
 
 
@@ -86,15 +87,15 @@ class RiskWatch:
 
     def __init__(self) -> None:
         self._retired: list[tuple[Config, float]] = []
-        """Settings that enforced something that is no longer enforced, and when their records will have expired."""
+        """Earlier configs with a route that is no longer enforced, each with the time when its records expire."""
 
     def of_reload(self, old: Config, new: Config) -> list[Risk]:
         now, risks = time.monotonic(), set()
         self._retired = [(config, until) for config, until in self._retired if until > now]
-        # Switching a route off, changing it and switching it on again would otherwise pass in silence.
+        # Also warn when a route was switched off, changed and switched on again in separate reloads.
         for retired, _ in self._retired:
             for route, what in set(_renamings(retired, new)) - set(_renamings(retired, old)):
-                risks.add(Risk(route, f"{what} is not what it was when the route was last enforced, {_RUNS_AGAIN}"))
+                risks.add(Risk(route, f"{what} has changed since the route was last enforced, {_RUNS_AGAIN}"))
         kept_for = 0.0
         for pattern, before, after in _enforced(old, new):
             if after and after.mode == "enforce":
@@ -118,7 +119,7 @@ def _what_names_records(old: Route, new: Route) -> str:
     if not _extends(*([method.scope for method in _methods(route)] for route in (old, new))):
         return "`caller`"
     if old.key.header and {name.lower() for name in old.key.header} <= {name.lower() for name in new.key.header}:
-        return ""  # one more spelling hides nothing
+        return ""  # adding a header name does not change existing keys
     if old.key.model_dump(warnings=False) != new.key.model_dump(warnings=False):
         return "`key`"
     changed = {name for name, value in old.fingerprint if getattr(new.fingerprint, name) != value}
@@ -133,14 +134,14 @@ def _methods(route: Route) -> Sequence[Method]:
 
 
 def _extends(old: Sequence[object], new: Sequence[object]) -> bool:
-    """A method that is added at the end of a `caller` list gets only requests that no earlier one takes."""
+    """Whether `new` only adds methods at the end. That is safe, because the earlier methods are tried first."""
     return bool(old) == bool(new) and new[: len(old)] == old
 
 
 def _enforced(old: Config, new: Config) -> Iterator[tuple[Pattern, Route, Route | None]]:
-    """For each kind of request that `old` enforces: the pattern and route that it met, and the route that it meets.
+    """For each sample request that `old` enforces, yields its old pattern, its old route and its new route.
 
-    Records made in shadow mode promise nothing, and trying settings out is what that mode is for.
+    Routes in shadow mode are skipped: that mode is for trying out settings, and it protects nothing.
     """
     old_router, new_router = (build_router(config.routes, lambda route: route) for config in (old, new))
     for method, host, *segments in _samples(old, new):
@@ -171,7 +172,7 @@ def _shapes(patterns: list[Pattern], methods: set[str], length: int) -> Iterator
 
 
 def _overlaps(mine: set[Shape], theirs: set[Shape]) -> Iterator[Shape]:
-    """The shapes all have one length."""
+    """Yields the shapes that fit one shape from each set. All shapes must have the same length."""
     if not mine or not theirs:
         return
     if () in mine:

@@ -18,7 +18,7 @@ State = Literal["serving", "starting", "hung"]
 _LONGEST_PAUSE = 5
 _WATCH_SECONDS = 0.25
 _HUNG_SECONDS = 2
-"""After this much silence the probes show a worker as hung. It is killed after `worker_timeout`."""
+"""A worker with no heartbeat for this long is reported as hung. It is killed after `worker_timeout`."""
 _START_SECONDS = 60
 
 
@@ -67,13 +67,13 @@ class Workers:
             raise StartupError(f"a worker could not start: {failure}")
 
     def configure(self, config: Config) -> None:
-        """Workers get the very settings that were checked; none reads the file itself."""
+        """Sends the validated config to the workers. They never read the file themselves."""
         self._config = config
         for one in self._children.values():
             self._update(one)
 
     def publish_metrics(self) -> None:
-        """Each worker sends its own with its pulse."""
+        """Does nothing: each worker sends its metrics with its heartbeat."""
 
     async def stop(self) -> None:
         self._stopping.set()
@@ -92,14 +92,14 @@ class Workers:
             self._background.start(one.channel.send(one.config))
 
     async def _start_child(self, number: int) -> str:
-        """What went wrong, if anything."""
+        """Starts a worker. Returns the error, or an empty string on success."""
         try:
             ours, theirs = socket.socketpair()
             with theirs, contextlib.ExitStack() as on_failure:
                 channel = on_failure.enter_context(contextlib.closing(await Channel.open(ours)))
                 one = self._children[number] = _Child(number, self._config, self._listening, channel, theirs)
                 on_failure.pop_all()
-        except OSError as error:  # out of memory, processes or files, which may pass
+        except OSError as error:  # out of memory, processes or files, which may be temporary
             return str(error)
         if self._stopping.is_set():
             one.process.terminate()
@@ -143,7 +143,7 @@ class Workers:
         metrics.REGISTRY.forget(number)
 
     async def _keep_watching(self) -> None:
-        """Counts its own turns and not the clock, so that a pause of the whole container makes no worker look hung."""
+        """Finds hung workers. It counts its own loops, not clock time, so a paused container does not look hung."""
         while True:
             await asyncio.sleep(_WATCH_SECONDS)
             for one in self._children.values():

@@ -98,7 +98,7 @@ def test_a_search_keeps_keys_and_callers_out_of_addresses(console, gateway, back
     expect(console.field("Caller")).to_have_value("globex")
     console.search(id)
     console.open_row(key)
-    expect(console.fact("Answer")).to_have_text("201, 7 bytes stored")
+    expect(console.fact("Response")).to_have_text("201, 7 bytes stored")
     assert "private" not in console.page.content()
 
 
@@ -157,8 +157,8 @@ def test_hostile_text_stays_text(console, gateway, backend, key):
     for label, text in {"Status": "200", "Content type": "text/html", "Body": MARKUP, "Your name": "<i>me</i>"}.items():
         console.type(label, text)
     console.confirm("Resolve", MARKUP, agree=True)
-    console.press("Show answer…")
-    console.confirm("Show answer")
+    console.press("Show response…")
+    console.confirm("Show response")
     expect(console["#record-result pre"]).to_contain_text(MARKUP)
     expect(console[".history"]).to_contain_text(f"by <i>me</i> from 127.0.0.1{MARKUP}")
     assert console["body script, body i, option b, td b, [onerror], [onload]"].count() == 0

@@ -40,7 +40,7 @@ def test_the_evidence_is_shown_and_the_request_only_after_an_audit(console, gate
         "Client address": "127.0.0.1",
         "Forwarded for": "192.0.2.7",
         "User agent": "till/3",
-        "Last words": "the pool is empty",
+        "Last response or error": "the pool is empty",
     }
     for name, value in facts.items():
         expect(console.fact(name)).to_have_text(value)
@@ -65,11 +65,11 @@ def test_the_history_has_every_attempt_and_a_contradiction_stands_out(console, g
     first.open()
     steps = [
         "Attempt 1 started",
-        "did not answer in time.*The client was told outcome_unknown",
+        "did not respond in time.*The client got outcome_unknown",
         "Released by.*INC-2",
         "Attempt 2 started",
         "It completed",
-        "Contradicting answer from backendAn earlier attempt was answered 201.*attempt 1",
+        "Contradicting response from backendAn earlier attempt was answered 201.*attempt 1",
     ]
     expect(console[".history li"]).to_have_text([re.compile(step) for step in steps])
     expect(console["#record .notice.contradicted"]).to_be_in_viewport()
@@ -82,7 +82,7 @@ def test_resolve_gives_headers_and_an_empty_body(console, gateway, backend, key)
     console.press("Resolve…")
     console.type("Status", "303")
     console.confirm("Resolve", agree=True)
-    expect(console["#confirm-error"]).to_have_text("A 303 answer needs a Location header.")
+    expect(console["#confirm-error"]).to_have_text("A 303 response needs a Location header.")
     console.type("Other headers", "Location /things/7")
     console.press("Resolve")
     expect(console["#confirm-error"]).to_contain_text("has no colon")

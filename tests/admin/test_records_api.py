@@ -282,7 +282,7 @@ BAD_ANSWERS = [
     ({"body": "1" * (2 << 20) + "1"}, "max_response"),
     ({"body_base64": "e30="}, "not both"),
     ({"body": None, "body_base64": "%"}, "base64"),
-    ({"status": 204}, "has no body"),
+    ({"status": 204}, "cannot have a body"),
     ({"headers": [["X", "a\r\nSet-Cookie: b"]]}, "printable ASCII"),
     ({"headers": [["X Y", "a"]]}, "not a header name"),
     ({"headers": [["Content-Length", "1"]]}, "leave out"),

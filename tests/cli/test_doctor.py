@@ -125,7 +125,7 @@ RECONCILE = {"ask": "GET /pay/{record}", "same": {"$.record": "{record}"}, "abse
 @pytest.mark.parametrize(
     ("config", "topic", "words"),
     [
-        ({"caller": "none"}, "caller", "one key space"),
+        ({"caller": "none"}, "caller", "share the same keys"),
         ({"caller": "none", "credential": []}, "credential", "no credential"),
         ({"caller": {"header": "X-Tenant-Id"}}, "caller", "not verified"),
         ({"caller": {"cookie": "session"}}, "caller", "not verified"),
@@ -139,9 +139,9 @@ RECONCILE = {"ask": "GET /pay/{record}", "same": {"$.record": "{record}"}, "abse
         (route(ttl="5m"), "ttl", "under an hour"),
         (route(reconcile=RECONCILE, late="0s"), "late", "still working"),
         (route(keyless="10s", required=False), "keyless", "within 10s, even on purpose"),
-        (route(incidental=["theme", "Stripe-Account"]), "incidental", "`Stripe-Account` may say who is calling"),
+        (route(incidental=["theme", "Stripe-Account"]), "incidental", "`Stripe-Account` may identify the caller"),
         ({"caller": [{"ask": "http://id.example.com/me"}]}, "caller.ask", "without TLS"),
-        (route(mode="shadow"), "mode", "no duplicate"),
+        (route(mode="shadow"), "mode", "does not stop duplicates"),
         (route(required=False), "required", "unguarded"),
         (route(webhook="github"), "secret", "not verified"),
         (route(webhook="stripe", secret=TOKEN, on_store_error="forward"), "on_store_error", "store is down"),
@@ -180,7 +180,12 @@ def test_sound_settings_and_presets_raise_nothing(tmp_path, config):
 
 @pytest.mark.parametrize(
     "config",
-    [{"admin": {"token": TOKEN}}, route(webhook="github", secret=TOKEN), {"store": f"redis://:a%40{TOKEN}@localhost"}],
+    [
+        {"admin": {"token": TOKEN}},
+        route(webhook="github", secret=TOKEN),
+        {"store": f"redis://:a%40{TOKEN}@localhost"},
+        route(reconcile={"ask": "GET /find", "same": {"$.id": "{record}"}, "headers": {"Authorization": TOKEN}}),
+    ],
 )
 def test_a_secret_in_a_file_that_all_can_read(tmp_path, config):
     [finding] = risks(load(write(tmp_path, config, 0o644), environment={}))

@@ -149,15 +149,15 @@ def test_the_page_never_replaces_a_log(run, tmp_path):
     [
         ("key_reused", ["$.meta.sentAt"], "fingerprint.ignore", ""),
         ("key_reused", ["$.amount"], "fingerprint.ignore", "an amount"),
-        ("key_reused", ["$.card_token"], "fingerprint.ignore", "another's answer"),
+        ("key_reused", ["$.card_token"], "fingerprint.ignore", "'s response"),
         ("key_reused", ["$.note"], "fingerprint.ignore", "does not run"),
         ("key_reused", ["query page"], "fingerprint.query", "does not run"),
         ("key_reused", ["public host"], "fingerprint.host", "tenants"),
         ("key_reused", ["$[*]", "$", "body", "path", "$[*].timestamp"], None, None),
         ("credential_changed", ["unknown cookie theme"], "incidental", ""),
-        ("credential_changed", ["unknown header x-badge"], "incidental", "another's answer"),
+        ("credential_changed", ["unknown header x-badge"], "incidental", "'s response"),
         ("credential_changed", ["unknown cookie *"], None, None),
-        ("credential_changed", ["secret cookie sid", "unknown cookie theme"], "caller", "no longer found"),
+        ("credential_changed", ["secret cookie sid", "unknown cookie theme"], "caller", "will not be found"),
         ("credential_changed", ["secret header authorization", "account header x-tenant"], None, None),
     ],
 )

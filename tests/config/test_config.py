@@ -106,7 +106,7 @@ def test_layers_are_top_level_then_defaults_then_preset_then_route(read):
         ("routes:\n  - match: POST /a\n    required: maybe", 4, "true or false"),
         ("routes:\n  - match: POST /a\n    mode: enforced", 4, "'enforce'"),
         ("routes:\n  - match: POST /a\n    release_on: [200]", 4, "acted"),
-        ("routes:\n  - match: POST /a\n    key: {header: A, query: b}", 4, "only one"),
+        ("routes:\n  - match: POST /a\n    key: {header: A, query: b}", 4, "exactly one"),
         ("routes:\n  - match: POST /a\n    fingerprint:\n      fields:\n        - $.a\n        - b", 7, "JSONPath"),
         ("routes:\n  - match: POST /a\n    fingerprint: {fields: $.a, ignore: $.b}", 4, "not both"),
         ("defaults: {note: '$[?@ == 1e999]'}", 2, "JSONPath"),

@@ -60,7 +60,7 @@ def test_the_image_refuses_to_choose_a_store(tmp_path):
     env = {**image_environment(), "IDEMGW_UPSTREAM": "http://127.0.0.1:3000", "XDG_STATE_HOME": tmp_path}
     refused = idemgw("check", env=env)
     assert refused.returncode == 1
-    assert "name the store with IDEMGW_STORE" in refused.stderr
+    assert "no store is set" in refused.stderr
 
 
 @pytest.fixture(scope="module")

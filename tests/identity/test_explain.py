@@ -83,14 +83,14 @@ def test_one_request_and_the_record_that_serving_gives_it(gateway, backend, key)
         "POST /pay",
         "  Route        pay (enforce)",
         f"  Key          {key}, from the Idempotency-Key header",
-        "  Caller       everyone shares one key space, as no `caller` is set",
+        "  Caller       all callers share the same keys, because `caller` is not set",
         "  Secret       x-api-key; a retry must send the same",
         "  Account      x-tenant-id; a retry must send the same",
-        "  Unknown      cookie s; not compared, as the key is random and the caller known",
+        "  Unknown      cookie s; not compared, because the key is random and the caller is known",
         "  Incidental   content-type, idempotency-key, cookie _ga; these may change",
         f"  Record       {backend.only_call(key).header('Idempotency-Record')}",
         "  Fingerprint  method, path, host, header x-region, query v, $.amount, $.items[0].sku; ignoring $.at",
-        "  Result       guarded: it runs if its record is free",
+        "  Result       guarded: it runs unless its key was already used",
     ]
 
 
@@ -137,7 +137,7 @@ def test_the_verdict_on_a_second_request_is_what_serving_does(gateway, explain, 
 def test_the_second_request_keeps_what_its_flags_leave_out(explain):
     assert explain(f"{KEYED} -u alice:hush -d a=1 -d b=2 --next -d b=2 -d a=1")["be"] == "REPLAYED"
     assert explain(f"{KEYED} -u alice:hush --next -H Authorization:")["Differs"] == "secret header authorization"
-    assert explain(f"{KEYED} --next -H 'idempotency-key: k2'")["Why"] == "It has another key."
+    assert explain(f"{KEYED} --next -H 'idempotency-key: k2'")["Why"] == "It has a different key."
 
 
 def test_raw_files_and_flags_describe_the_same_request(explain, tmp_path):
@@ -179,13 +179,17 @@ def test_a_stale_sample_is_refused_and_still_explained(explain, issuer):
         ("-X get /pay", "Result", "passes through"),
         ("/pay", "Result", "refused with 400 key_missing"),
         ("/narrow", "Result", "forwarded unguarded"),
-        ("/narrow -H Idempotency-Key:k -d other=1", "Fingerprint", "the body's bytes (it has none of `fields`"),
-        ("/dry", "Result", "forwarded, as the route is in shadow mode. Under enforce, refused"),
-        ("/dry -H Idempotency-Key:k --next", "Shadow", "under enforce"),
+        ("/narrow -H Idempotency-Key:k -d other=1", "Fingerprint", "the body's bytes (the body has none of `fields`"),
+        ("/dry", "Result", "forwarded, because the route is in shadow mode. In enforce mode: refused"),
+        ("/dry -H Idempotency-Key:k --next", "Shadow", "in enforce mode"),
         ("/trusted -H Idempotency-Key:k -H X-User:alice", "Caller", "alice, by header x-user, verified"),
         ("/trusted -H Idempotency-Key:k -H X-User:alice --peer 127.0.0.1", "Result", "not in trusted_proxies"),
         ("/by-key -H Idempotency-Key:k -H X-Api-Key:hush", "Caller", "hidden"),
-        ("/by-key -H Idempotency-Key:k -H X-Api-Key:eyJhbGciOiJub25lIn0.hush.", "Caller", "looks new for each attempt"),
+        (
+            "/by-key -H Idempotency-Key:k -H X-Api-Key:eyJhbGciOiJub25lIn0.hush.",
+            "Caller",
+            "seems to change on each attempt",
+        ),
         (f"{KEYED} -b 'hush; hush=='", "Unknown", "cookie *"),
         ("/tenant -H Idempotency-Key:k -H 'X-Tenant-Id: \x1b[2J'", "Caller", r"\x1b[2J"),
     ],

@@ -17,8 +17,8 @@ from tests.protocols.shops import ROOT
     [
         ({"protocol": "soap"}, "graphql"),
         ({"operations": ["refund"]}, "`operations` needs `protocol`"),
-        ({"protocol": "mcp", "webhook": "stripe"}, "does not go with `webhook`"),
-        ({"protocol": "mcp", "form": "sid"}, "does not go with `webhook`"),
+        ({"protocol": "mcp", "webhook": "stripe"}, "cannot be used with `webhook`"),
+        ({"protocol": "mcp", "form": "sid"}, "cannot be used with `webhook`"),
         ({"protocol": "mcp", "fingerprint": {"body": "bytes"}}, "remove `fingerprint.body`"),
         ({"protocol": "graphql", "match": 5}, "match"),
     ],

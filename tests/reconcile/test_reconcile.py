@@ -196,7 +196,7 @@ def test_it_carries_on_after_the_store_and_the_backend_were_down(start_gateway, 
         gateway = start_gateway({**backend.settings, "routes": ROUTES, "store": redis.url})
         id = lose(gateway, "/refunds", key)
         backend.stop()
-        assert "no answer" in after_ask(gateway, id, "error").detail.last_ask
+        assert "no response" in after_ask(gateway, id, "error").detail.last_ask
         redis.kill()
         eventually(lambda: gateway.metric("idemgw_store_up") == 0)
         time.sleep(3)  # the next ask falls due during the outage

@@ -168,7 +168,7 @@ def test_a_clients_value_stays_one_value_in_the_body_of_a_question(desk):
 def test_a_rule_that_cannot_tell_callers_apart_is_refused_with_the_three_ways_out():
     with pytest.raises(ConfigError, match=r"set `caller`, or add `since: \$.created_at`.* or set `credential: \[\]`"):
         configured(reconcile=RULE)
-    with pytest.raises(ConfigError, match="stranger"):
+    with pytest.raises(ConfigError, match="another caller who uses"):
         configured(reconcile=RULE, credential=["Authorization"])
 
 
@@ -178,15 +178,20 @@ def test_a_name_alone_does_not_tell_two_kinds_of_caller_apart():
         configured(caller=caller, reconcile={**RULE, "same": {"$.key": "{key}", "$.by": "{caller}"}})
 
 
+def test_a_lookup_must_not_post_to_the_path_of_a_write_route():
+    with pytest.raises(ConfigError, match="this route's own POST"):
+        configured(match="WRITE /pay", reconcile={**RULE, "ask": "POST /pay?key={key}"})
+
+
 @pytest.mark.parametrize(
     ("rule", "complaint"),
     [
-        ({"ask": "GET http://{key}.test/r"}, "takes no {name}"),
-        ({"ask": "GET http://user:word@127.0.0.1/r"}, "no password"),
-        ({"ask": "GET http://127.0.0.1:99999/r"}, "not a question"),
-        ({"ask": "GET ftp://127.0.0.1/r"}, "not a question"),
+        ({"ask": "GET http://{key}.test/r"}, "cannot contain a {name}"),
+        ({"ask": "GET http://user:word@127.0.0.1/r"}, "or a password"),
+        ({"ask": "GET http://127.0.0.1:99999/r"}, "`ask` is not valid"),
+        ({"ask": "GET ftp://127.0.0.1/r"}, "`ask` is not valid"),
         ({"ask": "POST /pay?key={key}"}, "this route's own POST"),
-        ({"body": {"key": "{key}"}}, "goes with a POST"),
+        ({"body": {"key": "{key}"}}, "needs a POST"),
         ({"ask": "POST /find", "body": "key={key}"}, "expected JSON"),
         ({"ask": "POST /find", "body": {"a": "{item.id}"}}, "{item.id} is not known here"),
         ({"answer": {"a": "{amount}"}}, "{amount} is not known here"),

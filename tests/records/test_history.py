@@ -66,8 +66,8 @@ def test_the_history_has_every_attempt_at_its_own_time(desk):
     shown = desk.keys("show", "ID")[1]
     for fact in (
         "request id req-1",
-        "did not answer in time (timeout). The client was told outcome_unknown",
-        "told 429",
+        "did not respond in time (timeout). The client got outcome_unknown",
+        "got 429",
     ):
         assert fact in shown
 
@@ -96,7 +96,7 @@ def test_in_shadow_mode_the_client_was_told_what_the_backend_said(desk):
     desk.config = configured(mode="shadow")
     desk.report(desk.claim(), Outcome(Event.LOST, 502, cause="status_502"))
 
-    assert desk.view.timeline[-1].text.endswith("The client was told 502.")
+    assert desk.view.timeline[-1].text.endswith("The client got 502.")
 
 
 def test_each_new_piece_of_evidence_is_in_the_history_once(desk):
@@ -105,7 +105,7 @@ def test_each_new_piece_of_evidence_is_in_the_history_once(desk):
     for _ in range(3):
         desk.look_up().answer({"data": [{"key": "k"}] * 2})
 
-    assert [entry.why for entry in desk.record.history] == ["2 items agree with `same`"]
+    assert [entry.why for entry in desk.record.history] == ["2 items match `same`"]
     assert desk.view.evidence == "the backend began to answer 201"
 
 

@@ -58,14 +58,14 @@ def test_a_bad_or_missing_file_keeps_the_old_settings(gateway):
     [
         ({"namespace": "other"}, "`namespace` changed"),
         ({"store": {"url": "sqlite:///other.db", "encryption_keys": KEYS[:1]}}, "`store` changed"),
-        ({"store": {"encryption_keys": KEYS[1:]}}, "encryption key that is writing"),
+        ({"store": {"encryption_keys": KEYS[1:]}}, "encryption key in use"),
         ({"caller": {"header": "X-Tenant"}}, "`caller` changed on 'pay'"),
         ({"routes": [PAY | {"name": "renamed", "key": {"json": "$.id"}}]}, "`key` changed on 'renamed'"),
         ({"routes": [PAY | {"key": {"header": "Idempotency-Key"}}]}, "`key` changed"),
         ({"routes": [{"match": "POST /{all...}", "key": {"query": "id"}}, PAY]}, "`key` changed"),
         ({"routes": [{"match": "POST /{kind}/7/refund", "key": {"query": "id"}}, PAY, ORDERS]}, "`key` changed"),
         ({"routes": [{"match": "POST shop/{all...}", "key": {"query": "id"}}, PAY]}, "`key` changed"),
-        ({"workers": 2}, "takes a restart"),
+        ({"workers": 2}, "needs a restart"),
     ],
 )
 def test_a_change_that_would_hide_records_is_refused_as_a_whole(gateway, base, backend, key, change, words):

@@ -83,7 +83,7 @@ def test_a_change_made_while_the_route_was_off_is_named_when_it_comes_back(betwe
     watch, steps = RiskWatch(), [config(PAY), config(between), config(PAY | TENANT), config(PAY | TENANT, "PUT /a")]
     _, [*_, risk], later = map(watch.of_reload, steps, steps[1:])
     assert risk.route == "pay"
-    assert "`caller` is not what it was" in risk.text
+    assert "`caller` has changed since" in risk.text
     assert later == []
 
 

@@ -1,10 +1,10 @@
-// What an operator can do with one record. The gateway says what is allowed, and what follows, in the record's `offers`.
+// The actions on one record. The record's `offers` say which are allowed, and what each would do.
 
 import { describeAnswer, describeRequest } from "./details.js";
 import { notice } from "./dom.js";
 
 const AUDITED = "It may hold personal data. Your name and reason go in the record’s history and the log.";
-const resolved = () => notice("good", "Resolved.", "Retries now get this answer.");
+const resolved = () => notice("good", "Resolved.", "Retries now get this response.");
 
 /** `call` is the end of the API's path, and the name of the offer. `done` gives what the drawer shows afterwards. */
 export const ACTIONS = {
@@ -40,11 +40,11 @@ export const ACTIONS = {
   },
   view: {
     call: "view",
-    title: "Show the stored answer",
+    title: "Show the stored response",
     text: AUDITED,
-    button: "Show answer",
+    button: "Show response",
     look: "primary",
-    done: (answer) => describeAnswer("Stored answer", answer),
+    done: (answer) => describeAnswer("Stored response", answer),
   },
   view_candidate: {
     call: "view",

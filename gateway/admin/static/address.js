@@ -1,11 +1,11 @@
-// What the page shows is in its address, so that links, Back and a reload work.
+// The page's state is in its URL, so that links, Back and reload work.
 
 export const FILTERS = ["route", "cause", "since", "until"];
 
 const NAMES = ["list", ...FILTERS, "record"];
 const listeners = [];
 
-/** Each of `NAMES`, and `search`. A key or a caller is not for sharing, so a search is in the history entry alone. */
+/** The current state. A search may hold a key or a caller, so it is kept in the history entry and not in the URL. */
 export function here() {
   const given = new URLSearchParams(location.hash.slice(1));
   const place = Object.fromEntries(NAMES.map((name) => [name, given.get(name) ?? ""]));
@@ -31,7 +31,7 @@ export function follow() {
   for (const listener of listeners) listener(here());
 }
 
-/** A fragment is never sent to a server. A token is taken out of it at once, so that it is not copied on. */
+/** Reads a token from the URL fragment, which no server sees. Removes it at once, so that a copied link lacks it. */
 export function takeToken() {
   if (!location.hash.startsWith("#token=")) return null;
   const given = location.hash.slice("#token=".length);

@@ -1,4 +1,4 @@
-// The answer that an operator types to resolve a record.
+// The response that an operator types to resolve a record.
 
 import { ApiError } from "./api.js";
 import { byId } from "./dom.js";

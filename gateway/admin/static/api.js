@@ -6,7 +6,7 @@ export const token = {
   forget: () => sessionStorage.removeItem("idemgw.token"),
 };
 
-/** Sends `locked` when the token is refused. */
+/** Dispatches `locked` when the token is refused. */
 export const events = new EventTarget();
 
 export class ApiError extends Error {
@@ -39,11 +39,11 @@ export async function call(path, { body, patience = 30_000 } = {}) {
     });
     answer = await response.json();
   } catch {
-    throw new ApiError("offline", "The gateway is not answering.");
+    throw new ApiError("offline", "The gateway is not responding.");
   }
   if (response.ok) return answer;
   // An error with no code comes from a proxy in front.
-  const error = new ApiError(answer.code ?? "offline", answer.detail ?? `The answer was ${response.status}.`);
+  const error = new ApiError(answer.code ?? "offline", answer.detail ?? `The response had status ${response.status}.`);
   if (error.isLocked && sent === token.get()) events.dispatchEvent(new CustomEvent("locked", { detail: error }));
   throw error;
 }

@@ -1,4 +1,4 @@
-// Signing in and out. The parts of the page look after themselves once they are imported.
+// Signing in and out. Each other part of the page starts itself when it is imported.
 
 import { follow, takeToken } from "./address.js";
 import { call, events, token } from "./api.js";
@@ -29,7 +29,7 @@ function askForToken(message) {
   byId("token").focus();
 }
 
-/** Only a refusal of the token forgets it. While the gateway is down, the page says so and keeps trying. */
+/** The token is forgotten only if it is refused. While the gateway is down, the page says so and keeps trying. */
 function start() {
   const given = takeToken();
   if (given) token.set(given);

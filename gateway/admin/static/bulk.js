@@ -18,7 +18,7 @@ const dialog = byId("bulk");
 const form = dialog.querySelector("form");
 const [submit, cancel, force] = ["bulk-submit", "bulk-cancel", "bulk-force"].map(byId);
 
-let job = null; // `waiting` has the records that the gateway has not yet answered for
+let job = null; // `waiting` has the records that have no result yet
 
 function open(source) {
   if (job?.isRunning) return;
@@ -96,7 +96,7 @@ async function releaseBatch() {
   job.skipped.push(...skipped.filter(({ id }) => !unsure.has(id)));
   job.waiting = [...batch.filter(({ id }) => unsure.has(id)), ...job.waiting.slice(BATCH)];
   report();
-  if (unsure.size) throw new Error("The store is not answering.");
+  if (unsure.size) throw new Error("The store is not responding.");
 }
 
 function report() {

@@ -66,7 +66,7 @@ export function drawChart() {
   update(byId("legend"), Object.entries(LABELS).map(entry), element("li.series-none", "No data"));
 }
 
-/** The stretches that no sample covers. They must not look like times with no traffic. */
+/** The periods that no sample covers. They must not look like times with no traffic. */
 function unwatched(start, now) {
   const ends = [start, ...samples.map((sample) => sample.to)];
   return ends.map((end, place) => [end, samples[place]?.from ?? now]).filter(([from, to]) => to - from > BEAT / 2);

@@ -49,19 +49,19 @@ function target(record, candidate) {
     ["Caller", isolated(record.caller)],
     ["Request", mono(`${record.method} ${record.path}`)],
     ["State", badge(record.state)],
-    ["Answer", candidateName(record, candidate)],
+    ["Response", candidateName(record, candidate)],
   ]);
 }
 
-/** Takes each new reading of the record. The dialog stays with the attempt and state that it was opened for. */
+/** Called with each new version of the record. Ignores one with another attempt or state than the dialog shows. */
 export function showOffer(record) {
   if (!asking || asking.isSending || ["id", "attempt", "state"].some((field) => record[field] !== asking.record[field]))
     return;
   const offer = record.offers[asking.action.call] ?? { consequence: asking.action.text, warning: "", overrides: [] };
-  if (offer.warning !== asking.offer?.warning) byId("agree").checked = false; // a tick is for the words beside it
+  if (offer.warning !== asking.offer?.warning) byId("agree").checked = false; // a new warning needs a new tick
   asking.offer = offer;
   const hasEnded = asking.name === "release" && record.may_run_until && !offer.overrides.includes("force");
-  const timing = hasEnded && ` Only a check made after ${timeAfter(record.may_run_until)} shows that it did not.`;
+  const timing = hasEnded && ` Only a check made after ${timeAfter(record.may_run_until)} proves that it did not act.`;
   update(byId("confirm-text"), offer.consequence, timing);
   update(byId("warning"), offer.warning && prose(offer.warning));
   offerFields(byId("agree-field"), offer.overrides.length > 0);
@@ -98,7 +98,7 @@ async function send() {
   }
 }
 
-/** A change that has been sent cannot be called back, so Cancel must not seem to do that. */
+/** A change that has been sent cannot be undone, so Cancel must not seem to do that. */
 function setSending(isSending) {
   asking.isSending = submit.disabled = cancel.disabled = isSending;
   dialog.setAttribute("closedby", isSending ? "none" : "closerequest");

@@ -1,4 +1,4 @@
-// Records with an answer that went against a release or a resolve. They may be anywhere in a long queue.
+// Records where a response contradicts an earlier release or resolve. They may be anywhere in a long queue.
 
 import { go } from "./address.js";
 import { actionButton, byId, notice, onAction, update } from "./dom.js";
@@ -12,8 +12,8 @@ import { BEAT, watch } from "./watch.js";
 export function watchContradictions(changed) {
   function show({ records }) {
     const found = records.filter((record) => record.contradiction);
-    const opening = `${count(found.length, "record")} ${found.length === 1 ? "has" : "have"} a contradicting answer.`;
-    const text = "A request may have run twice, or a client may have got a wrong answer. ";
+    const opening = `${count(found.length, "record")} ${found.length === 1 ? "has" : "have"} a contradicting response.`;
+    const text = "A request may have run twice, or a client may have received a wrong response. ";
     update(
       byId("contradictions"),
       found.length > 0 && notice("bad", opening, text, actionButton("button.link", "Show", "show")),

@@ -16,9 +16,9 @@ const STEPS = {
   redact: { title: "Redacted" },
   view: { title: "Viewed" },
   acknowledge: { title: "Acknowledged" },
-  late_answer: { tone: "good", title: "Late answer", joint: "from" },
+  late_answer: { tone: "good", title: "Late response", joint: "from" },
   evidence: { tone: "warn", title: "Evidence of an effect", joint: "from" },
-  contradiction: { tone: "contradicted", title: "Contradicting answer", joint: "from" },
+  contradiction: { tone: "contradicted", title: "Contradicting response", joint: "from" },
 };
 
 export function describeRecord(record) {
@@ -41,7 +41,7 @@ export function describeRecord(record) {
       "Record",
       terms([
         [
-          "Answer",
+          "Response",
           record.status &&
             `${record.status}, ${record.stored_bytes === null ? "not stored" : `${count(record.stored_bytes, "byte")} stored`}`,
         ],
@@ -56,8 +56,8 @@ const section = (title, content) => content && element("section", element("h3", 
 
 function alarms({ contradiction, evidence, may_run_until: isOpen }) {
   if (contradiction) {
-    const todo = "Check the backend for a second or a missing effect, put it right there, and then acknowledge this.";
-    return notice("contradicted", "Contradicting answer.", prose(contradiction), " ", todo);
+    const todo = "Check the backend for a second or a missing effect, fix it there, and then acknowledge this.";
+    return notice("contradicted", "Contradicting response.", prose(contradiction), " ", todo);
   }
   return evidence && isOpen && notice("warn", "The backend may have acted.", prose(evidence));
 }
@@ -68,14 +68,14 @@ function advice({ state, offers, may_run_until: until, expires_at: expires, cont
     return notice(
       "warn",
       "It may still be running",
-      `until ${timeAfter(until)}. Finding no effect proves nothing before then.`,
+      `until ${timeAfter(until)}. Before then, finding no effect does not prove that there will be none.`,
     );
   }
   if (state !== "unknown" || contradiction || evidence) return null;
   if (expires) return notice("info", "The key is not held.", "Its route lets the next retry run again.");
   const todo =
     "Find out whether the backend acted. Resolve if it did, release if it certainly did not, and otherwise leave it.";
-  return notice("info", "The key is held, so nothing is getting worse.", todo);
+  return notice("info", "The key is held, so the request cannot run again.", todo);
 }
 
 function candidates({ reconciliation, offers }) {
@@ -107,9 +107,9 @@ function evidence(record) {
     ["Backend", mono(record.backend)],
     ["Cause", mono(record.cause)],
     ["Fully sent", isSent === null ? until && "Not known" : isSent ? "Yes" : "No"],
-    ["Last words", record.last_words && element("pre", record.last_words.replaceAll("\r\n", "\n"))],
+    ["Last response or error", record.last_words && element("pre", record.last_words.replaceAll("\r\n", "\n"))],
     ["Retries refused", (record.retries > 0 || until) && number(record.retries)],
-    ["Reconciler", asked && [`Asked ${count(asked.asks, "time")}. `, prose(asked.last_result || "no answer yet")]],
+    ["Reconciler", asked && [`Asked ${count(asked.asks, "time")}. `, prose(asked.last_result || "no response yet")]],
   ]);
 }
 

@@ -1,4 +1,5 @@
-// The record that the address names. It is kept current, but an action never moves to another attempt or state unseen.
+// Shows the record named in the URL, and keeps it current. If its attempt or state changes, the operator must confirm
+// the change before acting.
 
 import { ACTIONS, candidateName } from "./actions.js";
 import { go, here, link, onMove } from "./address.js";
@@ -15,7 +16,7 @@ const body = byId("record-body");
 
 let id = "";
 let record = null;
-let seen = null; // the record as the operator last took it in
+let seen = null; // the record as the operator last saw it
 
 async function read() {
   if (id && !/^[0-9a-f]{32}$/i.test(id))
@@ -71,7 +72,7 @@ function buttons() {
   const hasSomethingToErase =
     size !== null || Object.keys(record.notes).length > 0 || record.client_address || record.query;
   return [
-    size !== null && actionButton("button", "Show answer…", "view"),
+    size !== null && actionButton("button", "Show response…", "view"),
     offers.redact && hasSomethingToErase && actionButton("button", "Redact…", "redact"),
     offers.release && actionButton("button", "Release…", state === "completed" ? "release_completed" : "release"),
     offers.resolve && actionButton(offers.acknowledge ? "button" : "button.primary", "Resolve…", "resolve"),
@@ -84,7 +85,7 @@ async function act(name, candidate) {
   const { answer, failure, wasUnsure } = await confirmAction(name, subject, candidate);
   if ((!answer && !failure) || failure?.isLocked) return;
   if (here().record !== subject.id) go({ record: subject.id }); // Back was pressed meanwhile, and the result must be seen
-  seen = answer ? subject : null; // a refusal says by itself what has changed
+  seen = answer ? subject : null; // a refusal already says what has changed
   if (answer?.kind === "record") {
     seen = answer;
     show(answer);
@@ -117,7 +118,7 @@ onMove((place) => {
   const left = id;
   [id, record, seen] = [place.record, null, null];
   cancelAction();
-  update(byId("record-result")); // a stored answer does not linger
+  update(byId("record-result")); // remove a stored response from the page
   update(byId("record-copy"), "Copy link");
   say(byId("record-error"), "");
   markRow(id);

@@ -11,7 +11,7 @@ import { clock, count } from "./text.js";
 import { BEAT, watch } from "./watch.js";
 
 const EMPTY = {
-  queue: ["No unknown outcomes", "No key is being held for want of an answer."],
+  queue: ["No unknown outcomes", "No key is held because of a lost response."],
   in_progress: ["Nothing in progress", "No held request is waiting for the backend."],
   failed: ["No failed records", "No error from the backend is being replayed."],
   search: [
@@ -19,7 +19,7 @@ const EMPTY = {
     "Check the key and the caller. A settled record is found only with its caller, and only until it expires.",
   ],
   filtered: ["No record matches these filters", "Clear the filters to see the whole list."],
-  unfinished: ["None so far", "Only part of the store has been looked through."],
+  unfinished: ["None so far", "Only part of the store has been searched."],
 };
 
 let view = null;
@@ -76,7 +76,7 @@ function describe(records) {
   return size && [size, kind === "queue" && "oldest first", asOf].filter(Boolean).join(", ");
 }
 
-// Failed records have no index, so reading them again and again would walk the whole store.
+// Failed records have no index, so refreshing them automatically would keep scanning the whole store.
 const refresh = watch({ read, show, fail, pause: () => (view.kind === "failed" ? null : BEAT) });
 
 watchContradictions((records) => {

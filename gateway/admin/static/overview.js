@@ -1,4 +1,4 @@
-// The bar, the warnings and the tiles. When the gateway does not answer, they show nothing rather than old news.
+// The status bar, the warnings and the tiles. When the gateway does not respond, they show no old values.
 
 import { call } from "./api.js";
 import { addSample, drawChart } from "./chart.js";
@@ -36,16 +36,16 @@ function show(overview) {
     concerns.map(findingNotice),
     losses > dismissedLosses && lossNotice(losses),
   );
-  showCounts(counts, "The store has not said");
+  showCounts(counts, "No count from the store yet");
   tile("store", ...storeHealth(store, losses, concerns));
   offerRoutes(overview.routes);
   addSample(overview.gateway, overview.decisions);
 }
 
 function fail(error) {
-  const last = answeredAt ? ` Its last answer was at ${time(answeredAt)}.` : "";
+  const last = answeredAt ? ` Its last response was at ${time(answeredAt)}.` : "";
   byId("app").classList.add("offline");
-  showNothing("Offline", "bad", "The gateway is not answering");
+  showNothing("Offline", "bad", "The gateway is not responding");
   update(byId("warnings"), notice("bad", prose(error.message), `This page keeps trying.${last}`));
   drawChart();
 }
@@ -93,8 +93,8 @@ function showCounts(counts, whyNone) {
 }
 
 function storeHealth(store, losses, concerns) {
-  const speed = `Answers in ${(store.seconds * 1000).toFixed(1)} ms`;
-  if (!store.reachable) return ["Unreachable", "It does not answer", "bad"];
+  const speed = `Responds in ${(store.seconds * 1000).toFixed(1)} ms`;
+  if (!store.reachable) return ["Unreachable", "It does not respond", "bad"];
   if (!store.accepts_claims) return ["Refusing keys", speed, "bad"];
   if (losses) return ["Lost records", "Since this gateway started", "bad"];
   return concerns.length ? ["At risk", speed, "warn"] : ["Healthy", speed, "good"];
@@ -108,7 +108,7 @@ function tile(name, value, note, tone = "") {
 }
 
 function backendNotice(backend) {
-  const text = " get 503 and are not used up. Replays go on. This ends by itself when the backend recovers.";
+  const text = " get 503 and are not used up. Replays still work. This ends by itself when the backend recovers.";
   return notice("bad", "The backend is failing.", "New keys for ", mono(backend), text);
 }
 

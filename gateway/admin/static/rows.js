@@ -1,4 +1,4 @@
-// The table's rows, and the keyboard's place in them. The table is one stop for Tab, and the arrow keys move inside it.
+// The table's rows, and the keyboard focus. The table is one tab stop, and the arrow keys move inside it.
 
 import { go, link } from "./address.js";
 import { badge, byId, element, isolated, update, withAttributes } from "./dom.js";
@@ -56,7 +56,7 @@ export function focusFirstRow() {
   if (!wantsFirst) focusRow(body.firstElementChild.dataset.id);
 }
 
-/** The id of the record after (1) or before (-1) this one. If it has left the list, its heir is the one after. */
+/** The id of the record after (1) or before (-1) this one. If it has left the list, its replacement is next. */
 export function neighbour(id, step) {
   const row = rows.get(id);
   const found = step < 0 ? (row ?? current)?.previousElementSibling : row ? row.nextElementSibling : current;

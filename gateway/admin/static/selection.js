@@ -1,4 +1,4 @@
-// The rows that are ticked. A tick is for the attempt and state that the row showed, and goes when they change.
+// The selected rows. A row is deselected when its attempt or state changes.
 
 import { byId, update } from "./dom.js";
 import { number } from "./text.js";
@@ -37,7 +37,7 @@ function set(some, isTicked) {
   draw();
 }
 
-/** With Shift, everything from the last tick to this row follows it. */
+/** With Shift, it applies to all rows from the last clicked one to this one. */
 function toggle(row, isRange) {
   const place = row.sectionRowIndex;
   const last = isRange ? records.findIndex((record) => record.id === anchor) : -1;

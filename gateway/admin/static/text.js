@@ -1,6 +1,7 @@
 // Values as text.
 
-// Persian and the Indic scripts need joiners after a letter. After a Latin, Greek or Cyrillic one they only hide.
+// Persian and Indic scripts need joiners after a letter. After a Latin, Greek or Cyrillic letter, a joiner only
+// disguises text.
 const JOINER = /(?<=[\p{L}\p{M}\p{N}])(?<![\p{ASCII}\p{sc=Latin}\p{sc=Greek}\p{sc=Cyrillic}])[\u200c\u200d]/u;
 const EMOJI_JOINER = /(?<=[\p{Extended_Pictographic}\p{Emoji_Modifier}\ufe0f])\u200d(?=\p{Extended_Pictographic})/u;
 const FLAG = /\u{1f3f4}[\u{e0061}-\u{e007a}]{5}\u{e007f}/u;

@@ -13,14 +13,15 @@ class DemoError(Exception):
 
 def demo(
     listen: Annotated[
-        str | None, typer.Option(metavar="HOST:PORT", help="Where clients connect. Default: 8080, or any free port.")
+        str | None,
+        typer.Option(metavar="HOST:PORT", help="The address for clients. Default: port 8080, or a free one."),
     ] = None,
     admin_listen: Annotated[
-        str | None, typer.Option(metavar="HOST:PORT", help="The console. Default: 8081, or any free port.")
+        str | None, typer.Option(metavar="HOST:PORT", help="The console's address. Default: port 8081, or a free one.")
     ] = None,
     once: Annotated[bool, typer.Option("--once", help="Exit after the tour.")] = False,
 ) -> None:
-    """Show the gateway at work on a small refunds backend. It then keeps running, so that you can try it."""
+    """Run a short tour with a small refunds backend. It then keeps running, so that you can try it yourself."""
     import asyncio
 
     from gateway.cli.demo.session import run

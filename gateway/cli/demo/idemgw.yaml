@@ -3,7 +3,7 @@ store: sqlite:///idemgw.db
 admin: {token: "${DEMO_TOKEN}"}
 log: {format: json}
 
-caller: {header: X-Tenant-Id}  # each tenant has keys of its own
+caller: {header: X-Tenant-Id}  # each tenant has its own keys
 
 defaults:
   fingerprint: {fields: [$.order, $.amount]}  # other fields may differ between retries
@@ -18,7 +18,7 @@ routes:
       same: {$.key: "{key}", $.tenant: "{caller}"}
       status: 201
 
-  - match: POST /bank-refunds  # with no such rule, a person settles it
+  - match: POST /bank-refunds  # no `reconcile` here, so an operator settles a lost request
     name: bank-refunds
     timeout: 5s
-    late: 0s  # only so that you need not wait; it is unsafe before a real backend, which may still be working
+    late: 0s  # saves waiting in the demo; unsafe with a real backend, which may still be working

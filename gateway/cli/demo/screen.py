@@ -39,7 +39,7 @@ class Screen:
 
     def columns(self) -> None:
         self._line()
-        self._line((f"   {'REQUEST':<33}{'ANSWER':<23}{'REFUNDS PAID':>20}", "dim"))
+        self._line((f"   {'REQUEST':<33}{'RESPONSE':<23}{'REFUNDS PAID':>20}", "dim"))
 
     def step(self, title: str) -> None:
         if self._steps:
@@ -69,4 +69,4 @@ class Screen:
             what, style, about = line["event"], "red", str(line.get("errors") or line.get("message", ""))
         else:
             return
-        self._line((f"{what:<24}", style), ascii(about)[1:-1])  # a request's text must not drive the terminal
+        self._line((f"{what:<24}", style), ascii(about)[1:-1])  # escape control characters from requests

@@ -23,7 +23,7 @@ from gateway.cli.demo.screen import Screen
 from gateway.cli.demo.tour import Refund, Tour
 
 _STOP_SECONDS = 3
-_LOG_SECONDS = 0.3  # for the tour's last lines to come out of the gateway's buffer
+_LOG_SECONDS = 0.3  # time for the gateway to flush the log lines of the tour
 _LONGEST_LINE = 1 << 20
 
 
@@ -33,7 +33,7 @@ async def run(listen: str | None, admin_listen: str | None, *, once: bool) -> No
     session = asyncio.create_task(_session(screen, listen or _usual(8080), admin_listen or _usual(8081), once))
 
     def stop() -> None:
-        if not session.cancelling():  # a second signal must not cut the cleaning short
+        if not session.cancelling():  # a second signal must not interrupt the clean-up
             session.cancel()
 
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
@@ -46,7 +46,7 @@ async def run(listen: str | None, admin_listen: str | None, *, once: bool) -> No
     except BrokenPipeError:
         raise
     except (OSError, aiohttp.ClientError) as error:
-        raise DemoError(f"the demo cannot go on: {str(error) or 'a request timed out'}") from None
+        raise DemoError(f"the demo cannot continue: {str(error) or 'a request timed out'}") from None
 
 
 async def _session(screen: Screen, listen: str, admin_listen: str, once: bool) -> None:
@@ -61,7 +61,7 @@ async def _session(screen: Screen, listen: str, admin_listen: str, once: bool) -
         gateway, admin = _url(started["listen"]), _url(started["admin"])
 
         screen.heading("idemgw demo")
-        screen.say("The gateway stands before a backend that pays a refund for every POST it gets.")
+        screen.say("The gateway is in front of a backend that pays a refund for every POST it gets.")
         async with aiohttp.ClientSession(timeout=aiohttp.ClientTimeout(total=60)) as http:
             held, record = await Tour(screen, http, gateway, backend).run()
         if once:
@@ -82,13 +82,13 @@ async def _session(screen: Screen, listen: str, admin_listen: str, once: bool) -
 
 def _suggest(screen: Screen, gateway: str, file: Path, held: Refund, record: str) -> None:
     screen.heading("Your turn, in another terminal")
-    screen.comment('Send this twice. Then take a new key, and add "lose_answer": true to the JSON.')
+    screen.comment('Send this twice. Then use a new key, and add "lose_answer": true to the JSON.')
     screen.command(
         f"curl -i {gateway}/refunds -H 'Idempotency-Key: mine-1'",
         "-H 'X-Tenant-Id: acme' -H 'Content-Type: application/json'",
         """-d '{"order": "B-1", "amount": 10}'""",
     )
-    screen.comment(f"Was {held.key} paid? Look, then settle it here or in the console.")
+    screen.comment(f"Was {held.key} paid? Check, then settle it here or in the console.")
     screen.command(f"curl '{gateway}/refunds?key={held.key}'")
     screen.command(
         f"""echo '{{"paid": true}}' | {_program()} keys resolve""",
@@ -125,7 +125,7 @@ async def _gateway(file: Path, listen: str, admin_listen: str) -> AsyncIterator[
             "--admin-listen",
             admin_listen,
         ),
-        # Variables win over the file, and could point the demo at a real store or backend.
+        # IDEMGW_ variables override the file, and could point the demo at a real store or backend.
         env={name: value for name, value in os.environ.items() if not name.startswith("IDEMGW_")},
         stdin=asyncio.subprocess.DEVNULL,
         stdout=asyncio.subprocess.PIPE,
@@ -145,7 +145,7 @@ async def _gateway(file: Path, listen: str, admin_listen: str) -> AsyncIterator[
 
 
 async def _log_lines(process: asyncio.subprocess.Process) -> AsyncIterator[dict[str, str]]:
-    """Ends only by raising DemoError, with the gateway's last words."""
+    """Yields the gateway's log lines. When the gateway exits, raises DemoError with its error output."""
     assert process.stdout and process.stderr
     async for line in process.stdout:
         yield json.loads(line)

@@ -1,4 +1,4 @@
-"""The cases, as real requests. Each row shows what came back, and the tour stops if that is not what it claims."""
+"""The steps of the tour, as real requests. The tour stops if a response is not the expected one."""
 
 import asyncio
 import time
@@ -39,16 +39,16 @@ class Tour:
         self._screen.columns()
         step("A first request runs")
         await self._show(first, "executed")
-        step("Its retry gets the stored answer")
+        step("Its retry gets the stored response")
         await self._show(first, "replayed")
         step("The same key with another amount is refused")
         await self._show(first._replace(amount=250), "key_reused")
-        step(f"{_DUPLICATES} copies at once: one runs, and the others wait for its answer")
+        step(f"{_DUPLICATES} copies at once: one runs, and the others wait for its response")
         await self._show_together(Refund("acme", "key-2", "A-2", 40))
         step("Another caller who picks the same key is served separately")
         await self._show(first._replace(tenant="globex"), "executed")
 
-        step("The backend pays, but its answer is lost: the gateway asks it what happened")
+        step("The backend pays, but its response is lost: the gateway looks the refund up")
         lost = Refund("acme", "key-3", "A-3", 60)
         await self._show(lost, "outcome_unknown", lose_answer=True)
         started = time.monotonic()
@@ -58,7 +58,7 @@ class Tour:
             await asyncio.sleep(0.1)
         await self._row(lost, reply, "replayed", remark=f"{time.monotonic() - started:.1f}s later")
 
-        step("Lost again, on a route that has no way to ask: the key is held for you")
+        step("Lost again, on a route with no lookup: the key is held until you settle it")
         held = Refund("acme", "key-4", "A-4", 90, "/bank-refunds")
         await self._show(held, "outcome_unknown", lose_answer=True)
         return held, (await self._show(held, "outcome_unknown", remark="a retry")).body["record"]

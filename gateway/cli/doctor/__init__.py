@@ -24,9 +24,9 @@ def doctor(
     upstream: UpstreamUrl = None,
     store: StoreUrl = None,
     namespace: Namespace = None,
-    strict: Annotated[bool, typer.Option("--strict", help="Exit with 1 on warnings too.")] = False,
+    strict: Annotated[bool, typer.Option("--strict", help="Exit with status 1 on warnings too.")] = False,
 ) -> None:
-    """Test the store and the backends, and look for risky settings. It writes no record and sends no request."""
+    """Test the connection to the store and the backends, and look for risky settings. Changes nothing."""
     import asyncio
 
     from gateway.cli.doctor.probes import probe_backends, probe_store

@@ -1,4 +1,4 @@
-"""What `idemgw doctor` learns by connecting. It only reads from the store, and sends a backend no bytes of HTTP."""
+"""The checks of `idemgw doctor` that connect. They only read from the store, and send a backend no HTTP request."""
 
 import asyncio
 import contextlib
@@ -42,7 +42,7 @@ async def probe_store(config: Config) -> list[Finding]:
 async def _examine(store: Store, config: Config) -> AsyncIterator[Finding]:
     health = await store.check()
     if health.reachable:
-        yield Finding("ok", "connection", "the store answers")
+        yield Finding("ok", "connection", "the store responds")
         yield await _latency(store)
     for finding in health.findings:
         yield finding
@@ -50,9 +50,10 @@ async def _examine(store: Store, config: Config) -> AsyncIterator[Finding]:
         yield await _readability(RecordStore(store, config.store))
         census = await store.census()
         if census.oldest_due is None:
-            yield Finding("ok", "outcomes", "none is unknown")
+            yield Finding("ok", "outcomes", "no outcome is unknown")
         else:
-            text = f"{census.due} unknown, the oldest for {timedelta(seconds=(census.now - census.oldest_due) // 1000)}"
+            age = timedelta(seconds=(census.now - census.oldest_due) // 1000)
+            text = f"{census.due} unknown, the oldest for {age}"
             yield Finding("warning", "outcomes", text, "Settle them; start with `idemgw keys list --state unknown`.")
 
 
@@ -66,12 +67,12 @@ async def _latency(store: Store) -> Finding:
     text = f"a read takes {median * 1000:.2f} ms (median of {len(times)}, slowest {max(times) * 1000:.2f} ms)"
     if median < _SLOW_SECONDS:
         return Finding("ok", "latency", text)
-    fix = "Run the store nearer to the gateway, or take other load off it."
+    fix = "Run the store closer to the gateway, or reduce its other load."
     return Finding("warning", "latency", f"{text}, and each new key needs two round trips", fix)
 
 
 async def _readability(records: RecordStore) -> Finding:
-    """Catches a missing encryption key before a retry does."""
+    """Reads some records, to find a missing encryption key before a retry fails on it."""
     ids: set[bytes] = set()
     cursor = ""
     for _ in range(_MOST_PAGES):
@@ -86,7 +87,7 @@ async def _readability(records: RecordStore) -> Finding:
         except Unreadable as error:
             faults.append(error)
     if faults:
-        text = f"{len(faults)} of {len(ids)} sampled cannot be read, so their retries are refused: {faults[0]}"
+        text = f"{len(faults)} of {len(ids)} sampled records cannot be read, so their retries are refused: {faults[0]}"
         return Finding("error", "records", text, "Give every gateway the same release and `store.encryption_keys`.")
     return Finding("ok", "records", f"{len(ids)} sampled, and all can be read" if ids else "none found to sample")
 
@@ -102,9 +103,11 @@ async def _connect(origin: Origin, ca: Path | None) -> Finding:
         connection = await Upstream(origin, ca).connect(started + _CONNECT_SECONDS)
     except NotSent as error:
         if error.cause == "tls":
-            fix = "Check the host name and that it speaks TLS. For a private CA, set `upstream_ca`."
+            fix = "Check the host name, and that the backend uses TLS. For a private CA, set `upstream_ca`."
             return Finding("error", "tls", str(error), fix)
         return Finding("error", "connection", str(error), "Start the backend, or correct `upstream`.")
     connection.close()
     verified = ", certificate verified" if origin.scheme == "https" else ""
-    return Finding("ok", "connection", f"{origin} accepts in {(time.monotonic() - started) * 1000:.1f} ms{verified}")
+    return Finding(
+        "ok", "connection", f"connected to {origin} in {(time.monotonic() - started) * 1000:.1f} ms{verified}"
+    )

@@ -1,4 +1,4 @@
-"""Settings that are valid but weaken the promise. What a preset chooses on purpose is not reported."""
+"""Finds settings that are valid but weaken the protection. Settings that a preset chose are not reported."""
 
 import contextlib
 import ipaddress
@@ -21,7 +21,7 @@ _VERIFY = "Set `caller` to `jwt`, `ask` or a `trusted` header."
 _LOOSENINGS = {
     ("on_unknown", "retry"): (
         "a request whose outcome is unknown runs again",
-        "Set `on_unknown: hold`, unless a duplicate is better than a loss.",
+        "Set `on_unknown: hold`, unless running a request twice is better than not running it.",
     ),
     ("on_store_error", "forward"): (
         "while the store is down, every retry runs again",
@@ -50,7 +50,7 @@ def risks(config: Config) -> list[Finding]:
     ]
     findings += [*_gateway_risks(config), *_readable_secrets(config)]
     findings.sort(key=lambda finding: finding.level != "warning")
-    return findings or [Finding("ok", "settings", "nothing weakens the promise")]
+    return findings or [Finding("ok", "settings", "no risky settings found")]
 
 
 def _caller_risks(route: Route) -> Iterator[Finding]:
@@ -62,24 +62,24 @@ def _caller_risks(route: Route) -> Iterator[Finding]:
         for method in route.caller.methods:
             yield from _method_risks(route, method)
     elif route.credential == ():
-        text = "records are bound to no credential, so anyone who repeats a key and body gets the stored answer"
+        text = "a retry needs no credential, so anyone who sends the same key and body gets the stored response"
         yield Finding("warning", "credential", text, f"Remove `credential: []`. {_VERIFY}")
     else:
-        text = "all callers share one key space, and a retry with a refreshed token is refused"
+        text = "all callers share the same keys, and a retry with a refreshed token is refused"
         yield Finding("warning", "caller", text, _VERIFY)
 
 
 def _method_risks(route: Route, method: Method) -> Iterator[Finding]:
     if method.jwt and _is_exposed(method.jwt.keys_url):
-        text = "signing keys are fetched without TLS, so whoever is on the path can pose as any caller"
+        text = "signing keys are fetched without TLS, so an attacker on the network can impersonate any caller"
         yield Finding("warning", "caller.jwt.jwks", text, "Use an https:// URL.")
     elif _is_exposed(method.target):
-        text = "credentials are sent without TLS, so whoever is on the path can read them or pose as any caller"
+        text = "credentials are sent without TLS, so an attacker on the network can read them or impersonate any caller"
         yield Finding("warning", "caller.ask", text, "Use an https:// URL, unless you trust the network.")
     elif method.verified:
         return
     elif method.reads == "authorization":
-        text = "Authorization names the caller, so a retry with a refreshed opaque token runs again"
+        text = "the Authorization value identifies the caller, so a retry with a refreshed opaque token runs again"
         yield Finding("warning", "caller", text, f"Unless these are API keys that never change: {_VERIFY}")
     elif not route.form:
         text = "the caller is not verified, so a retry with a refreshed token is refused"
@@ -90,12 +90,20 @@ def _name_risks(route: Route) -> Iterator[Finding]:
     for name in route.incidental:
         kinds = {classify("header", name), classify("cookie", name)}
         if kinds & {Kind.SECRET, Kind.ACCOUNT} or name.lower() in ("cookie", "*"):
-            text = f"`{name}` may say who is calling, but is not compared, so one caller can get another's answer"
-            yield Finding("warning", "incidental", text, "Remove it, unless another name always tells callers apart.")
+            text = (
+                f"`{name}` may identify the caller but is not compared, so one caller can get another caller's response"
+            )
+            yield Finding(
+                "warning",
+                "incidental",
+                text,
+                "Remove it, unless another header or cookie always identifies the caller.",
+            )
     if route.keyless:
         text = (
-            f"a request with no key is taken for a retry if its caller sent the same one within {route.keyless:g}s, "
-            "even on purpose. It runs again if it comes later, or once the lease of a lost answer has ended"
+            f"a request without a key counts as a retry if its caller sent the same one within {route.keyless:g}s, "
+            "even on purpose. It runs again if it comes later, or once `timeout` and `late` have passed after a "
+            "lost response"
         )
         yield Finding("unknown", "keyless", text, "Have clients send a key, then remove `keyless`.")
 
@@ -115,40 +123,45 @@ def _route_risks(route: Route) -> Iterator[Finding]:
         yield Finding("warning", "release_on", text, "List only statuses that the backend sends before it acts.")
     if not route.form and route.ttl < _SHORT_TTL:
         text = "records last under an hour, and a later retry runs again"
-        yield Finding("warning", "ttl", text, "Make `ttl` longer than any client goes on retrying.")
+        yield Finding("warning", "ttl", text, "Make `ttl` longer than any client keeps retrying.")
     if route.reconcile and route.reconcile.absent and not route.late:
         text = "the reconciler can release a key while the backend is still working on it"
         yield Finding("warning", "late", text, "Set `late` to the longest that the backend can run past `timeout`.")
     if route.mode == "shadow":
-        yield Finding("unknown", "mode", "shadow mode stops no duplicate", "Set `mode: enforce` when you are ready.")
+        yield Finding(
+            "unknown", "mode", "shadow mode does not stop duplicates", "Set `mode: enforce` when you are ready."
+        )
     elif not (route.required or route.keyless) and "required" not in chosen:
-        fix = "List the routes that need one, with `required: true`."
+        fix = "List the routes that need a key, with `required: true`."
         yield Finding("unknown", "required", "a request with no key is forwarded unguarded", fix)
 
 
 def _gateway_risks(config: Config) -> Iterator[Finding]:
     admin, store = config.admin, config.store
     if admin.token and len(admin.token.get_secret_value()) < _SHORTEST_TOKEN:
-        text = f"it has under {_SHORTEST_TOKEN} characters, and whoever guesses it can read and release records"
+        text = (
+            f"the token is shorter than {_SHORTEST_TOKEN} characters, and anyone who guesses it can read and "
+            "release records"
+        )
         yield Finding("warning", "admin.token", text, "Make one with `openssl rand -hex 32`.")
     if admin.token and not _is_local(admin.listen.host):
-        text = f"the records API is offered on {admin.listen}, and its token travels without TLS"
+        text = f"the records API listens on {admin.listen}, and its token is sent without TLS"
         fix = "Listen on 127.0.0.1, or keep the port behind a firewall or NetworkPolicy and use a tunnel."
         yield Finding("warning", "admin.listen", text, fix)
     if any(network.prefixlen == 0 for network in config.trusted_proxies):
-        text = "every address is trusted, so any client can name any caller"
+        text = "every address is trusted, so any client can claim to be any caller"
         yield Finding("warning", "trusted_proxies", text, "List only your proxies' addresses.")
     if config.drain_seconds < max(route.timeout for route in config.routes):
-        text = "it is shorter than `timeout`, so a shutdown can turn running requests into unknown outcomes"
+        text = "`drain` is shorter than `timeout`, so a shutdown can turn running requests into unknown outcomes"
         yield Finding("warning", "drain", text, "Remove `drain`.")
     if is_asked_to_drain(config):
         text = "the drain file exists, so the gateway takes no new keys"
         yield Finding("warning", "drain_dir", text, f"Remove {config.drain_dir}/drain.")
     if not store.quarantine:
-        text = "after the store loses records, the retries in flight run again"
+        text = "if the store loses records, retries of those requests run again at once"
         yield Finding("warning", "store.quarantine", text, "Remove `store.quarantine`.")
     if (host := store.unencrypted_host) and not _is_local(host) and not store.encryption_keys:
-        text = "stored answers cross the network unencrypted"
+        text = "stored responses cross the network unencrypted"
         yield Finding("warning", "store", text, "Connect to the store over TLS, or set `store.encryption_keys`.")
 
 
@@ -158,6 +171,13 @@ def _readable_secrets(config: Config) -> Iterator[Finding]:
     secrets += [secret for route in config.routes for secret in route.secret]
     methods = [method for route in config.routes if route.caller for method in route.caller.methods]
     secrets += [secret for method in methods if method.jwt for secret in method.jwt.secret]
+    secrets += [
+        value
+        for route in config.routes
+        if route.reconcile
+        for name, value in route.reconcile.headers.items()
+        if classify("header", name) is Kind.SECRET
+    ]
     texts = {secret.get_secret_value() for secret in secrets if secret}
     if password := urlsplit(store.url.get_secret_value()).password:
         texts.add(f":{unquote(password)}@")

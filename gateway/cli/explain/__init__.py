@@ -26,28 +26,34 @@ def _flag(*names: str, metavar: str, help: str) -> Any:
 
 def explain(
     context: typer.Context,
-    url: Annotated[list[str] | None, typer.Argument(metavar="URL", help="/path, or a whole URL.")] = None,
+    url: Annotated[
+        list[str] | None, typer.Argument(metavar="URL", help="A path such as /payments, or a full URL.")
+    ] = None,
     config: ConfigFile = None,
     upstream: UpstreamUrl = None,
     namespace: Namespace = None,
-    method: Annotated[str | None, _flag("--request", "-X", metavar="METHOD", help="POST, unless given.")] = None,
-    header: Annotated[list[str] | None, _flag("--header", "-H", metavar="LINE", help="`Name:` removes one.")] = None,
-    data: Annotated[list[str] | None, _flag("--data", "--data-binary", "-d", metavar="BODY", help="Or @FILE.")] = None,
+    method: Annotated[str | None, _flag("--request", "-X", metavar="METHOD", help="The method. Default: POST.")] = None,
+    header: Annotated[
+        list[str] | None, _flag("--header", "-H", metavar="LINE", help="A header. `Name:` alone removes it.")
+    ] = None,
+    data: Annotated[
+        list[str] | None, _flag("--data", "--data-binary", "-d", metavar="BODY", help="The body, or @FILE.")
+    ] = None,
     json: Annotated[str | None, _flag("--json", metavar="BODY", help="A JSON body, or @FILE.")] = None,
     cookie: Annotated[str | None, _flag("--cookie", "-b", metavar="A=1;B=2", help="Cookies.")] = None,
     user: Annotated[str | None, _flag("--user", "-u", metavar="USER:PASSWORD", help="Basic authentication.")] = None,
-    file: Annotated[str | None, _flag("--file", metavar="FILE", help="A raw HTTP request; - is stdin.")] = None,
+    file: Annotated[str | None, _flag("--file", metavar="FILE", help="A raw HTTP request. Use - for stdin.")] = None,
     peer: Annotated[
-        str | None, _flag("--peer", metavar="IP", help="Its sender. Default: the first of trusted_proxies.")
+        str | None, _flag("--peer", metavar="IP", help="The client's address. Default: the first of trusted_proxies.")
     ] = None,
 ) -> None:
-    """Show how a sample request is treated, or whether a second would be replayed.
+    """Show how the gateway would treat a sample request, or whether a second one would be replayed.
 
-    Flags after --next describe the second request; what they leave out stays as in the first:
+    Describe the request with curl's flags. After --next, give only what differs in the second request:
 
     idemgw explain -c FILE /payments -H 'Idempotency-Key: k1' -d amount=25 --next -d amount=26
 
-    Neither is sent, and the store is not opened. A `jwt` or `ask` caller is looked up as it is when serving.
+    The requests are not sent, and the store is not opened. A `jwt` or `ask` caller is really looked up.
     """
     import asyncio
 

@@ -1,4 +1,4 @@
-"""What the serving code makes of sample requests. No rule is repeated here."""
+"""Runs sample requests through the gateway's own code, so that `explain` repeats none of its rules."""
 
 import contextlib
 from dataclasses import dataclass
@@ -30,7 +30,7 @@ class Explanation:
     match: Match[Plan] | None
     identity: Identity | None = None
     problem: Problem | None = None
-    """Why it would not be guarded. `identity` is then what is known regardless of signature and caller."""
+    """Why it would not be guarded. `identity` is then computed without the signature and caller checks."""
     operation: Operation | None = None
 
     @property
@@ -65,7 +65,7 @@ async def examine(config: Config, requests: list[tuple[Request, bytes]]) -> list
                     finding.operation = passing.operation
                 except Problem as problem:
                     finding.problem = problem
-                    # A captured sample's token or signature has usually expired, and the rest is still worth seeing.
+                    # The token or signature in a captured request has usually expired. Show the rest anyway.
                     trusting = plan_for(match.route.route, caller=None, signature=None, secret=())
                     with contextlib.suppress(Problem):
                         finding.identity = await _identify(trusting, request, body, match)

@@ -37,7 +37,7 @@ class Sample:
         return self.request("").fields.get(name, b"")
 
     def with_headers(self, headers: list[Header]) -> "Sample":
-        """They replace any of the same name. As in curl, an empty one only removes."""
+        """The new headers replace those of the same name. As in curl, an empty value removes the header."""
         names = {name.lower() for name, _ in headers}
         kept = [header for header in self.headers if header[0].lower() not in names]
         return replace(self, headers=(*kept, *(header for header in headers if header[1])))
@@ -83,7 +83,7 @@ def from_flags(flags: Mapping[str, Any], earlier: Sample) -> Sample:
 
 
 def _from_file(name: str) -> Sample:
-    """Typed files are allowed bare line feeds and no Content-Length, which a server would refuse."""
+    """Reads a raw HTTP request. As people type these files, bare line feeds and no Content-Length are accepted."""
     head, *rest = re.split(rb"\r?\n\r?\n", _read(name).removeprefix(b"\xef\xbb\xbf").lstrip(), maxsplit=1)
     first, *lines = head.splitlines() or [b""]
     if not (found := _REQUEST_LINE.fullmatch(first)):
@@ -94,7 +94,7 @@ def _from_file(name: str) -> Sample:
         raise BadSample(f"{name}: remove Transfer-Encoding, and write the body without chunks")
     body = b"".join(rest)
     if not (length := sample.header(b"content-length")):
-        return replace(sample, body=re.sub(rb"\r?\n\Z", b"", body))  # an editor's last line break
+        return replace(sample, body=re.sub(rb"\r?\n\Z", b"", body))  # drop the final line break that editors add
     if not re.fullmatch(rb"\d{1,12}", length) or int(length) > len(body) or body[int(length) :].strip():
         raise BadSample(f"{name}: Content-Length is not the body's size, {len(body)} bytes; correct or remove it")
     return replace(sample, body=body[: int(length)])

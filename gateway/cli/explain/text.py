@@ -1,4 +1,4 @@
-"""Findings in words. Of a request they show the path, the key and names, never a credential or a value."""
+"""The output of `explain`. It shows a request's path, key and field names, but never a credential or a value."""
 
 import shutil
 import textwrap
@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator
 import typer
 
 from gateway.cli.explain.findings import Explanation, verdict
+from gateway.cli.terminal import escaped
 from gateway.config import Config
 from gateway.identity import Identity, record_id
 from gateway.identity.binding import decode
@@ -35,7 +36,9 @@ def show(findings: list[Explanation], config: Config) -> None:
         first, second = findings
         fate, rows = _compare(first, second)
         if second.match and second.match.route.mode == "shadow":
-            rows.append(("Shadow", "That is under enforce. For now the route forwards it, and only reports this."))
+            rows.append(
+                ("Shadow", "That applies in enforce mode. In shadow mode the request is only logged and forwarded.")
+            )
         _print(f"After the first has succeeded, the second would be {fate}.", rows, config)
 
 
@@ -43,7 +46,7 @@ def _print(title: str, rows: Iterable[Row], config: Config) -> None:
     typer.secho(title, bold=True)
     width = max(40, min(shutil.get_terminal_size().columns, 120) - _LABEL_WIDTH - 2)
     for label, text in rows:
-        text = "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in config.hide(text))
+        text = escaped(config.hide(text))
         lines = textwrap.wrap(text, width, break_long_words=False, break_on_hyphens=False)
         indent = "\n" + " " * (_LABEL_WIDTH + 2)
         typer.echo("  " + typer.style(label.ljust(_LABEL_WIDTH), dim=True) + indent.join(lines))
@@ -73,13 +76,13 @@ def _describe(finding: Explanation, namespace: str) -> Iterator[Row]:
 def _result(finding: Explanation) -> str:
     problem, is_shadow = finding.problem, finding.match and finding.match.route.mode == "shadow"
     if not problem:
-        text = "guarded: it runs if its record is free" if finding.identity else "passes through, unguarded"
+        text = "guarded: it runs unless its key was already used" if finding.identity else "passes through, unguarded"
     elif finding.is_refused:
         cause = f" ({problem.cause})" if problem.cause != problem.reason else ""
         text = f"refused with {problem.status} {problem.code}. {problem.reason}{cause}"
     else:
         text = f"forwarded unguarded. {problem.reason}"
-    return f"forwarded, as the route is in shadow mode. Under enforce, {text}" if is_shadow else text
+    return f"forwarded, because the route is in shadow mode. In enforce mode: {text}" if is_shadow else text
 
 
 def _operation(operation: Operation) -> str:
@@ -87,23 +90,25 @@ def _operation(operation: Operation) -> str:
         return f"could not be read, so it is guarded: {operation.unreadable}"
     treatment = {
         Guarded.NEVER: "the route does not guard this",
-        Guarded.WITH_KEY: "guarded if it has a key, as only the backend knows what it does",
+        Guarded.WITH_KEY: "guarded if it has a key, because only the backend knows what it does",
         Guarded.ALWAYS: "the route guards this",
     }
-    step = "; it replies to the tool's question, so it has a record of its own" if operation.step else ""
+    step = "; it replies to a question from the tool, so it gets its own record" if operation.step else ""
     return f"{operation.name}; {treatment[operation.guarded]}{step}"
 
 
 def _signature(plan: Plan, problem: Problem | None) -> str:
     if not plan.route.secret:
-        return f"{plan.route.signature}, not verified, as the route has no `secret`"
+        return f"{plan.route.signature}, not verified, because the route has no `secret`"
     is_doubtful = problem and problem.code in ("signature_invalid", "request_too_large")
     return f"{plan.route.signature}, {'not accepted' if is_doubtful else 'verified'}"
 
 
 def _key_places(plan: Plan, identity: Identity) -> str:
     if identity.keyless:
-        return f"the request itself, as it has no key. It is remembered for {identity.keyless:g}s after its outcome"
+        return (
+            f"the request itself, because it has no key. It is remembered for {identity.keyless:g}s after its outcome"
+        )
     rule, protocol = plan.identifier.key, plan.identifier.protocol
     operation = identity.operation
     if protocol and protocol.key_places and operation and operation.keys and not operation.unreadable:
@@ -114,13 +119,13 @@ def _key_places(plan: Plan, identity: Identity) -> str:
 
 def _caller(plan: Plan, identity: Identity, namespace: str) -> str:
     if not plan.route.caller:
-        return "everyone shares one key space, as no `caller` is set"
+        return "all callers share the same keys, because `caller` is not set"
     if not (rule := identity.names and identity.names.method):
-        return "none is named, so it shares one key space with other such requests"
+        return "not identified, so it shares its keys with other requests that have no caller"
     composite = plan.identifier.key.is_composite or bool(identity.keyless)
     if identity.id == record_id(namespace, rule.scope, b"", identity.key, composite=composite):
-        return f"everyone shares one key space, as the value of {rule.scope} looks new for each attempt"
-    name = identity.caller or "(hidden, as it may be a credential)"
+        return f"all callers share the same keys, because the value of {rule.scope} seems to change on each attempt"
+    name = identity.caller or "(hidden, because it may be a credential)"
     return f"{name}, by {rule.scope}, {'verified' if rule.verified else 'not verified'}"
 
 
@@ -134,9 +139,11 @@ def _names(identity: Identity) -> Iterator[Row]:
     claims = [label for label in decode(identity.binding).digests if " claim " in label]
     labels = [name.label for name in names] + claims
     consequences = {
-        Kind.SECRET: "not compared, as the caller is verified" if identity.verified else must,
+        Kind.SECRET: "not compared, because the caller is verified" if identity.verified else must,
         Kind.ACCOUNT: must,
-        Kind.UNKNOWN: "not compared, as the key is random and the caller known" if identity.waives_unknown else must,
+        Kind.UNKNOWN: "not compared, because the key is random and the caller is known"
+        if identity.waives_unknown
+        else must,
         Kind.INCIDENTAL: "these may change",
     }
     for kind, consequence in consequences.items():
@@ -153,7 +160,7 @@ def _fingerprint(plan: Plan, identity: Identity) -> str:
         text = _listed(name for name in names if name != "body")
         return f"{text}; ignoring {_listed(rule.ignore)}" if rule.ignore else text
     text = _listed("the body's bytes" if name == "body" else name for name in names)
-    return f"{text} (it has none of `fields`, or does not parse)" if rule.fields else text
+    return f"{text} (the body has none of `fields`, or cannot be parsed)" if rule.fields else text
 
 
 def _compare(first: Explanation, second: Explanation) -> tuple[str, list[Row]]:
@@ -162,27 +169,27 @@ def _compare(first: Explanation, second: Explanation) -> tuple[str, list[Row]]:
     if not (second.match and second.identity and second.is_guarded):
         return "RUN", [("Why", "It is not guarded.")]
     if not (first.match and first.identity and first.is_guarded):
-        return "RUN", [("Why", "The first leaves no record.")]
+        return "RUN", [("Why", "The first request leaves no record.")]
     one, other, plan = first.identity, second.identity, second.match.route
     found = verdict(first, other)
     fields = _listed(differing_fields(one.field_digests or {}, other.field_digests or {}))
     if found is Verdict.REPLAY:
         rows = [("Why", "It has the same caller, key and fingerprint.")]
         if (first.request.target, first.body) != (second.request.target, second.body):
-            rows.append(("Note", "Its URL or body differs, but not in anything that counts."))
+            rows.append(("Note", "Its URL or body differs, but only in parts that are not compared."))
         return "REPLAYED", rows
     if found is Verdict.RUN:
         if one.key == other.key:
-            return "RUN", [("Why", "It has another caller, and each caller has keys of its own.")]
+            return "RUN", [("Why", "It has a different caller, and each caller has its own keys.")]
         if one.keyless and other.keyless:
-            return "RUN", [("Why", "It has no key, and differs in its fingerprint or in a name that counts.")]
+            return "RUN", [("Why", "It has no key, and its fingerprint or a compared header or cookie differs.")]
         if plan.identifier.key.has_fingerprint and one.fingerprint != other.fingerprint:
             return "RUN", [("Why", "Its fingerprint differs, and that is part of the key."), ("Differs", fields)]
-        return "RUN", [("Why", "It has another key.")]
+        return "RUN", [("Why", "It has a different key.")]
     fate = f"REFUSED with {Problem(found.value).status} {found.value}"
     differs = difference(plan.claim_for(one, first.match), other)
-    why = "another request" if found is Verdict.KEY_REUSED else "perhaps another caller"
-    rows = [("Why", f"It has the same key, but is {why}.")]
+    why = "is a different request" if found is Verdict.KEY_REUSED else "may come from a different caller"
+    rows = [("Why", f"It has the same key, but {why}.")]
     if differs:
         rows += [("Differs", _listed(differs.names or [])), *[("Hint", differs.hint)] * bool(differs.hint)]
     return fate, rows

@@ -1,7 +1,7 @@
-"""`idemgw report`: from request logs to a go or no-go for each route.
+"""`idemgw report`: reads request logs and says whether each route is safe to enforce.
 
-`reading` gives lines, `tally` counts them in bounded memory, and `summary` judges the counts, with the config that
-`suggestions` proposes. `text` and `page` show the summary.
+`reading` parses the lines, `tally` counts them, `summary` judges the counts and `suggestions` proposes settings. `text`
+and `page` display the summary.
 """
 
 from pathlib import Path
@@ -15,18 +15,16 @@ _NO_VERDICT = 2
 
 
 def report(
-    files: Annotated[
-        list[Path], typer.Argument(metavar="FILE...", help="JSON logs, plain or gzip. - is standard input.")
-    ],
+    files: Annotated[list[Path], typer.Argument(metavar="FILE...", help="JSON logs, plain or gzip. Use - for stdin.")],
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
-    html: Annotated[Path | None, typer.Option(metavar="FILE", help="Also write a page with charts.")] = None,
+    html: Annotated[Path | None, typer.Option(metavar="FILE", help="Also write an HTML page with charts.")] = None,
     tolerate: Annotated[
         float,
-        typer.Option(metavar="PERCENT", min=0, max=100, help="Call a route safe if at most this share is harmed."),
+        typer.Option(metavar="PERCENT", min=0, max=100, help="The share of harmed requests that still counts as safe."),
     ] = 0,
-    strict: Annotated[bool, typer.Option("--strict", help="Exit with 1 on warnings too.")] = False,
+    strict: Annotated[bool, typer.Option("--strict", help="Exit with status 1 on warnings too.")] = False,
 ) -> None:
-    """Read the gateway's logs and say whether each route is safe to enforce. Exits with 1 if one is not."""
+    """Read the gateway's logs and say whether each route is safe to enforce. Exits with status 1 if one is not."""
     import msgspec
 
     from gateway.cli.report import page, text
@@ -43,8 +41,8 @@ def report(
         fail(f"idemgw: {error}", _NO_VERDICT)
     if not tally.counts:
         fail(
-            f"idemgw: none of the {tally.lines:,} lines is a request line of the gateway. "
-            "It writes them with `log: {format: json, requests: true}`, for routes in shadow or enforce mode.",
+            f"idemgw: none of the {tally.lines:,} lines is a request line from the gateway. It logs requests with "
+            f"`log: {{format: json, requests: true}}`, for routes in shadow or enforce mode.",
             _NO_VERDICT,
         )
     summary = summarise(tally, tolerate)

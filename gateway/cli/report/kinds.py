@@ -19,20 +19,20 @@ KINDS = {
     "duplicate": Kind("ok", "Duplicates that enforcing stops"),
     "success_blocked": Kind(
         "blocker",
-        "Duplicates that succeeded, where enforcing replays the first attempt's failure",
-        "The client would get that failure until the record expires. If the backend had done nothing, make it answer "
-        "503 with Retry-After, or release that answer with `outcomes`.",
+        "Retries that succeeded, but would get the first attempt's error in enforce mode",
+        "The client would get that error until the record expires. If the backend did nothing, make it return 503 "
+        "with Retry-After, or release that response with `outcomes`.",
     ),
     "key_reused": Kind(
         "blocker",
-        "Refused with 422: the same key came with another request",
-        "A field that changes on each retry can be ignored. A real difference is a client that reuses keys: fix it.",
+        "Refused with 422: the same key was used for a different request",
+        "If a field changes on each retry, ignore it. If the requests really differ, fix the client that reuses keys.",
     ),
     "credential_changed": Kind(
         "blocker",
-        "Refused with 409: the same key came from what may be another caller",
-        "For a secret that is refreshed, set a verified `caller`. If an account differs, two callers chose the same "
-        "key: make clients use random keys.",
+        "Refused with 409: the same key may have come from a different caller",
+        "If a token was refreshed, set a verified `caller`. If the account differs, two callers chose the same key: "
+        "make clients use random keys.",
     ),
     "key_missing": Kind("blocker", "Refused with 400: no key", "Make these clients send a key."),
     "key_invalid": Kind(
@@ -42,31 +42,31 @@ KINDS = {
     "signature_invalid": Kind("blocker", "Refused with 401: the signature is not valid", "Check `secret`."),
     "request_too_large": Kind("blocker", "Refused with 413: too large", "Raise `max_request`."),
     "response_not_stored": Kind(
-        "blocker", "Duplicates that get an error, because the answer was too large to store", "Raise `max_response`."
+        "blocker", "Duplicates that get an error, because the response was too large to store", "Raise `max_response`."
     ),
     "timeout": Kind(
         "blocker",
-        "Calls that ran past `timeout`",
-        "The client gets 504, and its key is held until the answer arrives. Raise `timeout`.",
+        "Requests that took longer than `timeout`",
+        "The client gets 504, and its key is held until the response arrives. Raise `timeout`.",
     ),
     "lost": Kind(
         "warning",
-        "Answers that were lost",
-        "Each holds its key until `reconcile` or a person settles it. See `idemgw keys list`.",
+        "Responses that were lost",
+        "Each key is held until `reconcile` or an operator settles it. See `idemgw keys list`.",
     ),
     "held": Kind("warning", "Retries that are refused, because the first attempt's outcome is unknown"),
     "failure_replayed": Kind(
         "warning",
         "Retries that got a stored server error",
-        "If the backend had done nothing, make it answer 503 with Retry-After, or release that answer with `outcomes`.",
+        "If the backend did nothing, make it return 503 with Retry-After, or release that response with `outcomes`.",
     ),
     "unchecked": Kind(
         "warning",
-        "Duplicates that enforcing stops, but perhaps with a stored failure",
+        "Duplicates that enforcing stops, where the stored response may be an error",
         "Version 0.1 did not log the stored status. Upgrade, and run in shadow mode again.",
     ),
     "unguarded": Kind("warning", "Forwarded unguarded", "These run each time that they are sent."),
-    "unavailable": Kind("warning", "Refused for the moment, so that the client has to retry"),
+    "unavailable": Kind("warning", "Refused temporarily, so the client has to retry"),
     "other": Kind("warning", "Other refusals"),
     "key_ignored": Kind(
         "warning", "Writes with a key on paths that no route guards", "These run each time that they are sent."

@@ -1,4 +1,4 @@
-"""The summary as one HTML file. It has no script and loads nothing. As a tree of elements, text stays text."""
+"""The summary as one HTML file, with no scripts or external files. ElementTree escapes all logged text."""
 
 import itertools
 import math
@@ -6,7 +6,8 @@ from datetime import datetime, timedelta
 from importlib.resources import files
 from xml.etree.ElementTree import Element, tostring
 
-from gateway.cli.report.summary import Finding, Period, RouteSummary, Summary, counted, printable
+from gateway.cli.report.summary import Finding, Period, RouteSummary, Summary, counted
+from gateway.cli.terminal import escaped
 
 _LEGEND = {"ok": "Unaffected", "duplicate": "Duplicates stopped", "warning": "Warnings", "blocker": "Harmed"}
 _MOST_BARS = 96
@@ -101,7 +102,7 @@ def _route(route: RouteSummary) -> Element:
         "section",
         _tag(
             "header",
-            _tag("h2", text=printable(route.route)),
+            _tag("h2", text=escaped(route.route)),
             _tag(f"span.badge.{_tone(route.safe)}", text=route.verdict),
         ),
         _stack("div.share", {"ok": route.requests - sum(counts.values()), **counts}),
@@ -115,7 +116,7 @@ def _finding(finding: Finding) -> Element:
         _tag(
             "tr",
             _tag("th", text=detail.about, scope="row"),
-            _tag("td", _tag("code", text=printable(detail.text))),
+            _tag("td", _tag("code", text=escaped(detail.text))),
             _tag("td.meter", _tag("span", style=f"width:{detail.count / finding.count:.1%}")),
             _tag("td.count", text=f"{detail.count:,}"),
         )
@@ -130,5 +131,5 @@ def _finding(finding: Finding) -> Element:
 
 
 def _sentence(selector: str, text: str) -> Element:
-    """For our own words, in which backticks mark a setting."""
+    """Renders the report's own text, with `backticks` as code."""
     return _tag(selector, *(_tag("code" if at % 2 else "span", text=part) for at, part in enumerate(text.split("`"))))

@@ -1,4 +1,4 @@
-"""From log files to the gateway's lines, whatever a container runtime has put around them."""
+"""Reads the gateway's log lines from files, and removes what a container runtime added around them."""
 
 import gzip
 import io
@@ -15,7 +15,7 @@ from rich.progress import BarColumn, DownloadColumn, Progress, TextColumn, TimeR
 
 _GZIP = b"\x1f"
 _BLOCK = 1 << 18
-"""A line that is longer than this is not the gateway's, and need not be kept whole."""
+"""A longer line cannot be the gateway's, so it is not kept in memory whole."""
 
 
 class UnusableLog(Exception):
@@ -95,7 +95,7 @@ def _blocks_of_lines(stream: IO[bytes] | gzip.GzipFile) -> Iterator[list[bytes]]
 
 
 def _parse(text: bytes) -> Line | None:
-    """kubectl, Compose and journalctl put words before the line."""
+    """Starts at the first brace, because kubectl, Compose and journalctl put a prefix before each line."""
     try:
         line = _decode(text[text.index(b'{"') :])
         if line.log:

@@ -1,7 +1,7 @@
-"""The lines of config that would mend what the logs show.
+"""Suggests settings that would fix the problems in the logs.
 
-A suggestion is safe only if it cannot merge two callers or two operations, or run one twice. The others say what they
-risk, and are printed as comments.
+A suggestion is safe only if it cannot confuse two callers or two operations, or run one twice. Any other suggestion
+states its risk and is printed as a comment.
 """
 
 import itertools
@@ -29,19 +29,19 @@ _A_PREFERENCE = re.compile(
     r"(x)?(ui|app|client)?(theme|colorscheme|darkmode|lang|language|locale|tz|timezone|(cookie)?consent|version|build)"
 )
 _SAME_ANSWER = (
-    "two requests that differ only in this count as one: the second does not run, and gets the first's answer"
+    "two requests that differ only in this count as one: the second does not run, and gets the first one's response"
 )
 _SENSITIVE = {
-    r"amount|price|total|sum|cost|fee|quantity|qty|currency|value": "with an amount, the new sum is never paid",
+    r"amount|price|total|sum|cost|fee|quantity|qty|currency|value": "if it is an amount, the new one is never paid",
     r"token|secret|key|pass|auth|card|iban|account|user|customer|recipient|email": (
-        "this may say who pays or acts, so one person can get another's answer"
+        "this may identify a person, so one person can get another person's response"
     ),
 }
 
 
 class Suggestion(msgspec.Struct, frozen=True):
     route: str
-    """Its name, else its first pattern."""
+    """The route's name, or else its first pattern."""
     setting: str
     """Dotted, such as `fingerprint.ignore`. `match` stands for a new route."""
     value: Any
@@ -70,7 +70,10 @@ def _for_topic(topic: Topic, values: list[tuple[tuple[str, ...], int]]) -> Itera
             yield from _new_route(*value)
         elif topic.about == "stored status":
             why = f"Lets a retry run after a {value[0]}."
-            risk = "if the backend can act and then fail this way, it acts twice. Add `text` or `json` to narrow it"
+            risk = (
+                "if the backend can act and then fail with this status, it acts twice. Add `text` or `json` to "
+                "narrow the rule"
+            )
             yield Suggestion(topic.route, "outcomes", [{"status": int(value[0]), "is": "released"}], why, risk)
         elif topic.about == "differs" and topic.kind == "key_reused":
             yield from filter(None, (_for_field(topic.route, name) for name in value))
@@ -89,7 +92,7 @@ def _for_field(route: str, name: str) -> Suggestion | None:
     if name.startswith("query "):
         return Suggestion(route, "fingerprint.query", False, "Ignores the whole query.", _SAME_ANSWER)
     if name in ("host", "public host"):
-        risk = "if the hosts are different sites or tenants, one gets another's answer"
+        risk = "if the hosts are different sites or tenants, one gets another's response"
         return Suggestion(route, "fingerprint.host", False, "Ignores the host name.", risk)
     if not _FIELD.fullmatch(name):
         return None
@@ -108,11 +111,14 @@ def _for_credentials(route: str, names: tuple[str, ...]) -> Iterator[Suggestion]
             if _A_PREFERENCE.fullmatch(_letters(name)):
                 yield Suggestion(route, "incidental", [name], "These do not say who is calling.")
             else:
-                risk = f"if {name} says who is calling, one caller can get another's answer"
+                risk = f"if {name} says who is calling, one caller can get another caller's response"
                 yield Suggestion(route, "incidental", [name], f"Ignores {name}.", risk)
     elif "secret" in classes and "account" not in classes:
         why = "Recognises a caller whose credential was refreshed. docs/recipes.md has the lines for each framework."
-        risk = "name your own path, whose `id` is one person's. Records made before the change are no longer found"
+        risk = (
+            "replace the path with yours, and check that `id` identifies one person. Records made before this "
+            "change will not be found"
+        )
         yield Suggestion(route, "caller", {"ask": "GET /me", "id": "$.id"}, why, risk)
 
 

@@ -34,7 +34,7 @@ class RouteSummary(msgspec.Struct, frozen=True):
     safe: bool
     requests: int
     duplicates: int
-    """Those that enforcing stops, with no harm."""
+    """Duplicates that enforcing stops without harm."""
     harmed: int
     """Requests with a finding whose level is `blocker`."""
     findings: list[Finding]
@@ -42,7 +42,7 @@ class RouteSummary(msgspec.Struct, frozen=True):
     @property
     def verdict(self) -> str:
         if "shadow" not in self.modes:
-            return "Enforced, with no harm" if self.safe else "Enforced, and needs attention"
+            return "Enforced, no requests harmed" if self.safe else "Enforced, and needs attention"
         return "Safe to enforce" if self.safe else "Not safe to enforce"
 
     @property
@@ -82,7 +82,7 @@ class Summary(msgspec.Struct, frozen=True):
     def verdict(self) -> str:
         unsafe, total = sum(not route.safe for route in self.routes), len(self.routes)
         if not total:
-            return "No-go: no request met a guarded route."
+            return "No-go: no request matched a guarded route."
         if unsafe:
             return f"No-go: {unsafe} of {counted(total, 'route')} {'is' if unsafe == 1 else 'are'} not safe to enforce."
         return f"Go: {'the route is' if total == 1 else f'all {total} routes are'} safe to enforce."
@@ -148,8 +148,3 @@ def _order(detail: Detail) -> tuple[bool, bool, str]:
 
 def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'s' * (count != 1)}"
-
-
-def printable(text: str) -> str:
-    """Logged text with its control characters spelled out, so that it cannot drive a terminal or reorder a line."""
-    return "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in text)

@@ -1,4 +1,4 @@
-"""Counts log lines in bounded memory. Totals are exact; of many different details, the rare ones are forgotten."""
+"""Counts log lines in bounded memory. Totals are exact. If there are too many details, the rare ones are dropped."""
 
 import re
 from collections import Counter, defaultdict
@@ -37,7 +37,7 @@ class Tally:
         self.slowest_ms: defaultdict[str, float] = defaultdict(float)
         """By route, among the calls that ran past `timeout`."""
         self.periods: dict[str, Counter[Level | str]] = {}
-        """By the start of the time's text, such as its minute: how many were of each level, or duplicates."""
+        """Counts of each level and of duplicates, by time prefix. For a minute, the prefix is `2030-01-31T12:00`."""
         self._period_lengths = list(_PERIOD_LENGTHS)
         self._details: Counter[tuple[str, str, str, tuple[str, ...]]] = Counter()
 

@@ -5,7 +5,8 @@ from rich.padding import Padding
 from rich.table import Table
 from rich.text import Text
 
-from gateway.cli.report.summary import Finding, Summary, printable
+from gateway.cli.report.summary import Finding, Summary
+from gateway.cli.terminal import escaped
 
 _COLOURS = {"blocker": "red", "warning": "yellow"}
 
@@ -15,7 +16,7 @@ def show(summary: Summary) -> None:
     console.print(Text(summary.source, "dim"), end="\n\n")
     for route in summary.routes:
         verdict = Text(route.verdict, "bold green" if route.safe else "bold red")
-        console.print(Text.assemble((printable(route.route), "bold"), "  ", verdict))
+        console.print(Text.assemble((escaped(route.route), "bold"), "  ", verdict))
         console.print(Padding(Text(route.facts), (0, 0, 0, 2), expand=False))
         _show_findings(console, route.findings)
     if summary.unrouted:
@@ -37,7 +38,7 @@ def _show_findings(console: Console, findings: list[Finding]) -> None:
         table.add_row(Text(f"{finding.count:,}"), Text(finding.title), style=_COLOURS[finding.level])
         for detail in finding.details:
             count = (f" ({detail.count:,})", "dim")
-            table.add_row("", Text.assemble((f"  {detail.about}: ", "dim"), printable(detail.text), count))
+            table.add_row("", Text.assemble((f"  {detail.about}: ", "dim"), escaped(detail.text), count))
         if finding.advice:
             table.add_row("", Padding(Text(finding.advice, "italic"), (0, 0, 0, 2)))
     if findings:

@@ -1,0 +1,6 @@
+"""Makes text from a request or a log safe to print."""
+
+
+def escaped(text: str, keep: str = "") -> str:
+    """Escapes control characters not in `keep`, so that the text cannot control the terminal or reorder a line."""
+    return "".join(letter if letter.isprintable() or letter in keep else ascii(letter)[1:-1] for letter in text)
