@@ -25,10 +25,14 @@ def check(
     from gateway.config import ConfigError
     from gateway.config.certificates import tls_context
     from gateway.config.checks import hidden_patterns
+    from gateway.store import StoreError, make_store
+    from gateway.supervisor import StartupError, check_tracing_installed
 
     config = settings(file, upstream=upstream, store=store, namespace=namespace)
-    with failing_on(ConfigError):
+    with failing_on(ConfigError, StartupError, StoreError):
         tls_context(config)
+        check_tracing_installed(config)
+        make_store(config)  # opens nothing, but fails if the store's package is not installed
     for warning in hidden_patterns(config.routes):
         typer.echo(f"Warning: {config.hide(warning)}", err=True)
     if expand:

@@ -18,10 +18,15 @@ class StartupError(Exception):
     pass
 
 
-def serve(config: Config, reload: Callable[[], Config]) -> None:
-    """Runs the gateway until it has shut down. Raises StartupError, ConfigError or StoreError."""
+def check_tracing_installed(config: Config) -> None:
+    """This is not part of loading the config, because `idemgw keys` must work without the extra."""
     if config.tracing and not (find_spec("opentelemetry") and find_spec("opentelemetry.exporter")):
         raise StartupError("`tracing` needs the OpenTelemetry packages: pip install 'idempotency-gateway[otel]'")
+
+
+def serve(config: Config, reload: Callable[[], Config]) -> None:
+    """Runs the gateway until it has shut down. Raises StartupError, ConfigError or StoreError."""
+    check_tracing_installed(config)
     if config.drain_dir and not os.access(config.drain_dir, os.W_OK | os.X_OK):
         raise StartupError(f"`drain_dir` {config.drain_dir} is not a folder that the gateway can write to")
     workers = worker_count(config.workers)

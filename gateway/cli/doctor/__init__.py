@@ -33,10 +33,12 @@ def doctor(
     from gateway.cli.doctor.risks import risks
     from gateway.config import ConfigError
     from gateway.config.certificates import tls_context
+    from gateway.supervisor import StartupError, check_tracing_installed
 
     config = settings(file, upstream=upstream, store=store, namespace=namespace)
-    with failing_on(ConfigError):
+    with failing_on(ConfigError, StartupError):
         tls_context(config)
+        check_tracing_installed(config)
     store_title = f"Store {config.store.location}, namespace {config.namespace}"
     levels = _print(config, store_title, asyncio.run(probe_store(config)))
     levels += _print(config, "Backends", asyncio.run(probe_backends(config)))
