@@ -108,3 +108,4 @@ def test_keys_imports_nothing_that_only_serving_needs(start_gateway):
     imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
     assert (done.returncode, "apsw" in imported) == (0, True)
     assert imported & {"aiohttp", "jwt", "prometheus_client", "psycopg", "redis", "uvloop"} == set()
+    assert imported & {"jsonpath_rfc9535", "multiprocessing", "urllib.request"} == set()
