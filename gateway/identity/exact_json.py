@@ -6,13 +6,16 @@ import json
 import re
 from collections.abc import Callable, Iterable
 from functools import cache
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import msgspec
 
 from gateway.identity.json_paths import Location as Location
-from gateway.identity.json_paths import Node, follow, node_at
+from gateway.identity.json_paths import follow, node_at
 from gateway.problems import Problem
+
+if TYPE_CHECKING:
+    from jsonpath_rfc9535 import JSONPathNode
 
 PLAIN_DIGITS = 31  # longer integers are written with an exponent, so that 1e999 stays short
 _LEAST_LONG_INTEGER = 10**PLAIN_DIGITS
@@ -74,17 +77,19 @@ def remove(document: Any, paths: Iterable[str]) -> None:
     # Find them all first: removing an item of an array changes the indexes of the items after it.
     arrays: dict[int, tuple[list[Any], set[int]]] = {}
     for node in _nodes(document, paths):
+        assert node.parent  # the settings refuse to ignore the whole body
+        container: Any = node.parent.value
         step = node.location[-1]
         if isinstance(step, str):
-            node.container.pop(step, None)
+            container.pop(step, None)
         else:
-            arrays.setdefault(id(node.container), (node.container, set()))[1].add(step)
+            arrays.setdefault(id(container), (container, set()))[1].add(step)
     for items, indexes in arrays.values():
         items[:] = [item for index, item in enumerate(items) if index not in indexes]
 
 
-def _nodes(document: Any, paths: Iterable[str]) -> list[Node]:
-    nodes: list[Node] = []
+def _nodes(document: Any, paths: Iterable[str]) -> list["JSONPathNode"]:
+    nodes: list[JSONPathNode] = []
     comparable = None
     for path in paths:
         if "?" in path:

@@ -9,10 +9,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from msgspec.structs import replace
 
-from gateway.identity import exact_json, json_paths
+from gateway.identity import exact_json
 from gateway.identity.body import BodyRules, TooMuchWork, read_body
 from gateway.problems import Problem
-from tests.identity.upgrade.bodies import PATHS
 
 JSON, FORM = b"application/json", b"application/x-www-form-urlencoded"
 RULES = BodyRules(
@@ -201,21 +200,6 @@ def test_depth_is_counted_outside_strings_only(value):
     assert exact_json.parse(body, max_depth=depth)[0] == [[value]]
     with pytest.raises(Problem, match="nested"):
         exact_json.parse(body, max_depth=depth - 1)
-
-
-@given(
-    st.recursive(
-        st.integers(0, 2) | st.just("a"),
-        lambda inner: st.lists(inner, max_size=3) | st.dictionaries(st.sampled_from("abé"), inner),
-        max_leaves=10,
-    )
-)
-def test_the_library_selects_the_same_with_our_nodes_as_with_its_own(document):
-    for path in PATHS:
-        ours, its_own = json_paths.follow(document, path), json_paths.compile_path(path).find(document)
-        assert [(node.location, node.value, node.container) for node in ours] == [
-            (node.location, node.value, node.parent.value) for node in its_own
-        ]
 
 
 @pytest.mark.parametrize(

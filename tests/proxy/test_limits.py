@@ -68,7 +68,7 @@ def test_max_request(defaults, backend, key):
 
 def test_decompressed_refuses_only_a_body_that_must_be_parsed(limited, backend, key):
     def post(size):
-        body = gzip.compress((b'{"key": "%b"}' % key.encode()).ljust(size), 1)
+        body = gzip.compress((b'{"key": "%b"}' % key.encode()).ljust(size), 1, mtime=0)
         return gateway.post("/pay", key, body=body, headers=JSON | {"Content-Encoding": "gzip"})
 
     gateway = limited({"fingerprint": {"ignore": ["$.at"]}}, decompressed="10KiB")
