@@ -1,4 +1,7 @@
-"""One budget for the bytes that clients and backends make a worker hold in memory."""
+"""Limits the memory that a worker uses for requests and responses.
+
+The `Budget` is the worker's total. A `Room` is one reservation from it.
+"""
 
 import asyncio
 import time
@@ -8,9 +11,9 @@ from typing import Self
 import msgspec
 
 PATIENCE = 5
-"""The seconds for which a silent client may hold memory that others need."""
+"""The seconds for which a silent client may keep memory that other requests need."""
 
-# The larger a request is, the less of the budget it may fill. Large ones therefore never shut out small ones.
+# Large requests may fill only part of the budget, so that there is always memory left for small ones.
 _SMALL, _MEDIUM = 32 << 10, 192 << 10
 _MEDIUM_SHARE, _LARGE_SHARE, _SPARE_SHARE = 7 / 8, 5 / 8, 1 / 4
 
@@ -23,12 +26,12 @@ class Budget:
         self.used = 0
         self.refused_at = -float("inf")
         self.overdrawn: Room | None = None
-        """One room at a time may go over its share, so that there is always one that can finish."""
+        """One room at a time may exceed its share, so that at least one request can always finish."""
         self.medium_waiters: deque[_Waiter] = deque()
         self.large_waiters: deque[_Waiter] = deque()
 
     def reserve(self) -> "Room":
-        """An empty room. What it takes is given back at the end of its `with` block."""
+        """An empty reservation. Its memory is returned at the end of its `with` block."""
         return Room(self)
 
     @property
@@ -59,7 +62,7 @@ class Room(msgspec.Struct, eq=False, gc=False):
         self.shrink_to(0)
 
     def take(self, size: int, *, overdraw: bool = False) -> bool:
-        """False if there is no room. A room that is larger than its whole share may always try to `overdraw`."""
+        """Reserves `size` more bytes, or returns False. A room larger than its whole share may always `overdraw`."""
         budget, total = self.budget, self.size + size
         used, ceiling = budget.used + size, float(budget.limit)
         if self.size or total > _SMALL:  # the last eighth is only for admitting small requests
@@ -80,7 +83,7 @@ class Room(msgspec.Struct, eq=False, gc=False):
         return self.budget.used + size < self.budget.limit * _SPARE_SHARE and self.take(size)
 
     async def wait_for(self, size: int, deadline: float) -> None:
-        """For an answer, which comes after the effect and so cannot be refused. Raises TimeoutError."""
+        """Waits for memory for a response, which cannot be refused as the backend has acted. Raises TimeoutError."""
         if not self.take(size, overdraw=True):
             granted = asyncio.get_running_loop().create_future()
             queue = self.budget.large_waiters if self.size + size > _MEDIUM else self.budget.medium_waiters
@@ -107,5 +110,5 @@ class Room(msgspec.Struct, eq=False, gc=False):
 
     @property
     def is_needed(self) -> bool:
-        """Whether others lack the memory that this room holds."""
+        """Whether this room holds much memory while other requests are short of it."""
         return self.size > _SMALL and self.budget.is_short

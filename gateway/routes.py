@@ -1,4 +1,4 @@
-"""Route patterns, and matching that no spelling of a path slips past."""
+"""Route patterns and matching. A differently spelled path, such as `/a/../pay`, still matches its route."""
 
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -44,7 +44,7 @@ class Pattern:
         method, (host, _, path) = words[0].upper(), words[1].partition("/")
         if method not in (*_USUAL_METHODS, *_OTHER_METHODS, *SAFE_METHODS, WRITE):
             usual = ", ".join(_USUAL_METHODS)
-            raise ValueError(f"{words[0]!r} is not a method; use one of {usual}, or {WRITE} for all that write")
+            raise ValueError(f"{words[0]!r} is not a method; use one of {usual}, or {WRITE} for all write methods")
         if not re.fullmatch(r"[\w.-]*", host):
             raise ValueError(f"{host!r} is not a host name; leave out the scheme and the port")
         if "?" in path or "#" in path:
@@ -61,7 +61,8 @@ class Pattern:
                 segments.append(REST if parameter[2] else ONE)
             elif re.search(r"[{}*]|^:|^<.*>$|^\.\.?$|%2[fF]", segment):
                 raise ValueError(
-                    f"{segment!r} is not a segment; write {{name}} for a whole one, {{name...}} for the rest"
+                    f"{segment!r} is not a valid path segment; write {{name}} for one segment, or {{name...}} for "
+                    "the rest"
                 )
             else:
                 segments.append(_fold(_decode(segment)))
@@ -255,7 +256,7 @@ def _candidates(tree: _Node, host: str, segments: list[str]) -> Iterator[tuple[i
         yield exact
     if segments and (stem := _fold(segments[-1]).rpartition(".")[0]):
         bare = _first(tree, host, [*segments[:-1], stem])
-        # A pattern that spells the suffix out has the last word.
+        # A pattern that includes the suffix wins.
         if bare and bare[1].ends_in_name and not (exact and (exact[0] < bare[0] or exact[1].ends_in_name)):
             yield bare
 

@@ -8,7 +8,7 @@ T = TypeVar("T")
 
 
 class Tasks(set[asyncio.Task[Any]]):
-    """The tasks that are still running. The event loop alone would let them be garbage collected."""
+    """Keeps a reference to each running task. Without one, a task can be garbage collected."""
 
     def start(self, work: Coroutine[Any, Any, T], name: str | None = None) -> asyncio.Task[T]:
         """An exception that nobody takes from the task goes to the event loop's handler, and so to the log."""

@@ -1,7 +1,8 @@
-"""HTTP/1.1 for both sides of the gateway. llhttp checks every head and finds the end of every body.
+"""HTTP/1.1 for both sides of the gateway. llhttp validates every head and finds the end of every body.
 
-A `Channel` is a connection's bytes, a `Parser` finds the messages in them, and `Incoming` reads one message's body.
-`Client` is a request from a client with the way back, and `Exchange` is a request to the backend with its answer.
+A `Channel` moves the bytes of one connection, a `Parser` finds the messages in them, and `Incoming` reads the body of
+one message. `Client` is one request from a client and its response. `Exchange` is one request to the backend and its
+response.
 """
 
 from gateway.http.client import Client, Gone

@@ -10,7 +10,7 @@ import time
 from collections.abc import Callable
 
 SMALL_READ, LARGE_READ = 8 << 10, 256 << 10
-_UNASKED = 2 << 10  # some reading must go on at all times, or the end of the connection would go unnoticed
+_UNASKED = 2 << 10  # always read a little, or a closed connection would go unnoticed
 BUFFER = memoryview(bytearray(LARGE_READ))  # all connections share it, since each read is copied out at once
 _due: list["Channel"] = []
 
@@ -25,7 +25,7 @@ class Channel(asyncio.BufferedProtocol):
         """The kernel has not yet taken all that was sent."""
         self.on_end: Callable[[], None] | None = None
         self.deadline = 0.0
-        """Of the `receive` that is waiting. It may be moved later."""
+        """The deadline of the `receive` call that is waiting. It may be extended."""
         self._on_open = on_open
         self._loop = asyncio.get_running_loop()
         self._window = _UNASKED
@@ -43,7 +43,7 @@ class Channel(asyncio.BufferedProtocol):
         return self.transport.is_closing()
 
     async def receive(self, deadline: float, most: int = SMALL_READ) -> bytes:
-        """Empty at an orderly end. Raises TimeoutError at `deadline`, or ConnectionResetError."""
+        """Empty if the peer closed normally. Raises TimeoutError at `deadline`, or ConnectionResetError."""
         if not (self.received or self.has_ended):
             self.deadline = deadline
             if deadline < self._timer_at:
@@ -71,7 +71,7 @@ class Channel(asyncio.BufferedProtocol):
             self.transport.write(data)
 
     def send_soon(self, data: bytes) -> None:
-        """In the next turn of the loop. Small writes cost about half as much when they are made back to back."""
+        """Sends in the next turn of the event loop. Small writes cost about half as much when made back to back."""
         if not _due:
             self._loop.call_soon(_send_due)
         _due.append(self)
@@ -83,7 +83,7 @@ class Channel(asyncio.BufferedProtocol):
             self.transport.write(data)
 
     async def drain(self, deadline: float) -> None:
-        """Until the kernel has taken all that was sent. Raises TimeoutError or ConnectionResetError."""
+        """Waits until the kernel has taken all that was sent. Raises TimeoutError or ConnectionResetError."""
         if self.is_backed_up and not self.is_closed:
             async with asyncio.timeout(deadline - time.monotonic()):
                 await self._drained.wait()
@@ -113,14 +113,14 @@ class Channel(asyncio.BufferedProtocol):
             self.transport.close()
 
     def reset_on_close(self, *, on: bool) -> None:
-        """While this is on, no end of the connection can be taken for the end of a body, not even that of a crash."""
+        """While this is on, closing sends a TCP reset, even after a crash. So a cut body cannot look complete."""
         self.resets_on_close = on
         if not self.is_closed:
             linger = struct.pack("ii", on, 0)
             self.transport.get_extra_info("socket").setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, linger)
 
     def expect_early_answer(self) -> None:
-        """A peer may answer and close while we are writing. The failed write closes our socket, so keep a second."""
+        """Duplicates the socket, so that we can still read a response if the peer closes while we are writing."""
         if not self.is_closed and self._spare_socket is None:
             with contextlib.suppress(OSError):
                 self._spare_socket = os.dup(self.transport.get_extra_info("socket").fileno())
@@ -184,7 +184,7 @@ class Channel(asyncio.BufferedProtocol):
             self._arrival.set_result(None)
 
     def _set_timer(self) -> None:
-        """One timer serves many reads. It is set again only when it would ring too late."""
+        """One timer serves many reads. It is set again only when it would fire too late."""
         if (seconds := self.deadline - time.monotonic()) <= 0:
             raise TimeoutError
         if self._timer:

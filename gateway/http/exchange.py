@@ -17,13 +17,13 @@ from gateway.identity.spool import Spool
 from gateway.messages import Answer
 
 _ONE_WRITE = 64 << 10
-_COPIES = 2  # an answer is held twice while it is stored: as it came, and in its record
+_COPIES = 2  # a response is in memory twice while it is stored: as received, and in its record
 # Python's http.server leaves an unread body on the connection, whatever it answers.
 _leaves_bodies_unread = re.compile(rb"Python/[\d.]+\w*\s*\r\n").search
 
 
 class Failure(enum.StrEnum):
-    """Records keep these words as the cause."""
+    """Records store these values as the cause, so they must not change."""
 
     REFUSED = "refused"
     CONNECT_TIMEOUT = "connect_timeout"
@@ -48,7 +48,7 @@ class NotSent(Exception):
 
 
 class Lost(Exception):
-    """The backend may have acted, and there is no whole answer."""
+    """The backend may have acted, and there is no complete response."""
 
     def __init__(self, cause: Failure) -> None:
         super().__init__(cause.value)
@@ -69,7 +69,7 @@ class Connection:
         self._poller.register(channel.transport.get_extra_info("socket").fileno(), select.POLLIN)
 
     def is_quiet(self) -> bool:
-        """Bytes on an idle connection belong to nobody. The kernel is asked, as the event loop may not know yet."""
+        """False if the idle connection has data or has closed. Asks the kernel, as the event loop may not know yet."""
         return not (self.channel.received or self.channel.has_ended or self._poller.poll(0))
 
     def close(self) -> None:
@@ -98,7 +98,7 @@ class Exchange(Incoming, kw_only=True):
 
     def start(self, head: bytes, body: bytes | Spool, deadline: float) -> None:
         """Raises NotSent. Once this returns, the backend may have the request."""
-        # A gateway that was held up past the route's timeout must not send, since the key may have moved on.
+        # Never send after the route's timeout, even if the gateway was paused. Another attempt may own the key by now.
         self.sent_at = time.monotonic()
         if self.sent_at >= deadline:
             self.close()
@@ -113,7 +113,7 @@ class Exchange(Incoming, kw_only=True):
         return None
 
     async def _send_spool(self, spool: Spool, deadline: float) -> None:
-        """Beside the reading of the answer, which may come early. Nothing is written after `deadline`."""
+        """Runs while the response is being read, since that may come early. Nothing is written after `deadline`."""
         try:
             async for piece in spool.pieces():
                 if time.monotonic() >= deadline:
@@ -130,7 +130,7 @@ class Exchange(Incoming, kw_only=True):
             self.abandon()
 
     async def send_when_invited(self, body: bytes | Spool, room: Room, deadline: float) -> None:
-        """After a head with `Expect: 100-continue`. A backend that has not asked for the body has not acted on it."""
+        """Sends the body after `100 Continue`. A backend that never asked for the body has not acted on it."""
         try:
             head = await self.read_head(room, deadline, until=100)
         except Lost as failure:
@@ -161,9 +161,9 @@ class Exchange(Incoming, kw_only=True):
     async def read_head(
         self, room: Room, deadline: float, inform: Callable[[ResponseHead], None] | None = None, until: int = 0
     ) -> ResponseHead:
-        """`inform` is given each interim answer but 100 Continue, which the gateway says for itself.
+        """Returns the final response head, or an interim one whose status is `until`.
 
-        Returns the final head, or an interim one whose status is `until`.
+        `inform` gets every other interim response except 100 Continue, which the gateway sends to the client itself.
         """
         parser, counted = self.parser, SMALL_READ
         try:
@@ -188,7 +188,7 @@ class Exchange(Incoming, kw_only=True):
         return self.head
 
     async def read_answer(self, limit: int, room: Room, deadline: float) -> Answer | None:
-        """None if the body is longer than `limit`. While there is no room for it, the backend is made to wait."""
+        """Returns None if the body is longer than `limit`. Pauses reading while there is no memory for the body."""
         head = self.head or await self.read_head(room, deadline)
         if self.whole_body() is None:
             await self._collect(limit, room, deadline)
@@ -221,7 +221,7 @@ class Exchange(Incoming, kw_only=True):
         return Lost(Failure.CLOSED if isinstance(fault, Cut) else Failure.RESET)
 
     def abandon(self) -> None:
-        """Ends the reading that another task is waiting in."""
+        """Makes a read that is waiting in another task fail."""
         if self.connection:
             self._is_abandoned = True
             self.channel.close()
@@ -232,7 +232,7 @@ class Exchange(Incoming, kw_only=True):
         return other
 
     def close(self) -> None:
-        """The connection may go on to carry somebody else's request, so this exchange must not be used again."""
+        """Do not use the exchange after this: its connection may be reused for another caller's request."""
         connection, self.connection = self.connection, None
         if connection is None:
             return
@@ -249,8 +249,8 @@ class Exchange(Incoming, kw_only=True):
         head, parser = self.head, self.parser
         if not (head and self.may_reuse and parser.is_complete and parser.keep_alive and self.is_fully_sent):
             return False
-        # A backend that has not read the body would take it for the start of the next caller's request.
-        # Nothing in HTTP shows that it has, so only the success of a method that usually has a body is trusted.
+        # If the backend did not read the body, it would treat it as the start of the next caller's request. HTTP does
+        # not show whether it did, so reuse the connection only after a success, with a method that usually has a body.
         if self.has_body and (head.status >= 300 or self.method in ("GET", "OPTIONS", "DELETE", "TRACE")):
             return False
         return not (parser.unread or (self.has_body and _leaves_bodies_unread(head.lines)))

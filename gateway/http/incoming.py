@@ -28,7 +28,7 @@ class Incoming(_Ends, kw_only=True):
     """Each chunk takes time to parse, so a large read of tiny ones would keep other requests waiting."""
 
     def explain(self, fault: Exception) -> Exception:
-        """What one of FAULTS means on this side of the gateway."""
+        """The exception to raise for one of FAULTS. It differs between the client side and the backend side."""
         raise NotImplementedError
 
     def whole_body(self) -> bytes | None:
@@ -69,7 +69,7 @@ class Incoming(_Ends, kw_only=True):
         parser, data = self.parser, b""
         most = min(most, SMALL_READ) if self._has_tiny_chunks else most
         if parser.unread:
-            await asyncio.sleep(0)  # a body that is slow to parse must not keep others out
+            await asyncio.sleep(0)  # a body that is slow to parse must not block other requests
         try:
             while not (piece := parser.take_body()) and not parser.is_complete:
                 if data := await self.channel.receive(deadline, most):
@@ -83,7 +83,7 @@ class Incoming(_Ends, kw_only=True):
         return piece
 
     async def pipe(self, write: Callable[[bytes], Awaitable[None]], budget: Budget, idle: float) -> None:
-        """Hands on the rest of the body, no faster than `write` takes it. Only silence of `idle` seconds times out."""
+        """Passes the rest of the body to `write`, at its pace. Times out only after `idle` seconds of silence."""
         with budget.reserve() as room:
             while piece := await self.read_piece(time.monotonic() + idle, LARGE_READ if room.size else SMALL_READ):
                 await write(piece)

@@ -6,7 +6,7 @@ import re
 import httptools
 
 _find_blank_line = re.compile(rb"\n\r?\n").search
-_MOST_CHUNK_FRAMING = 64 << 10  # extensions and trailers, which httptools would gather without end
+_MOST_CHUNK_FRAMING = 64 << 10  # extensions and trailers, which httptools would collect without limit
 _MOST_STEPS = 2000  # a body of blank lines takes a step for each, so it is read a little at a time
 
 
@@ -31,7 +31,7 @@ class Framing(enum.Enum):
 
 
 class Parser:
-    """llhttp is given one message and no more, so what follows it stays in `unread` as plain bytes."""
+    """Feeds llhttp one message at a time. Whatever follows that message stays in `unread`."""
 
     def __init__(self) -> None:
         self.unread = b""
@@ -71,7 +71,7 @@ class Parser:
         self.framing, self.is_complete, self.keep_alive = Framing.CLOSE, False, False
 
     def close(self) -> None:
-        """llhttp refers back to this object, and the garbage collector would be slow to free them."""
+        """Breaks the reference cycle with llhttp, which the garbage collector would be slow to free."""
         self.unread = b""
         del self._llhttp
 

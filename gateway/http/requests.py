@@ -1,4 +1,4 @@
-"""The heads of requests. Whatever a backend could read in another way than the gateway does is refused."""
+"""Parses request heads. A request that a backend could read differently from the gateway is refused."""
 
 import httptools
 import msgspec
@@ -36,7 +36,7 @@ class RequestParser(Parser):
         try:
             if text := self._take_head(largest):
                 return self._parse(text)
-            if not self.unread[:1].isupper() and self.unread:  # no method starts so; it is probably TLS
+            if not self.unread[:1].isupper() and self.unread:  # no method starts like this; it is probably TLS
                 raise Malformed
         except TooLarge:
             reason = f"The headers are over {largest} bytes or {_MOST_HEADERS} lines."
@@ -91,7 +91,7 @@ class RequestParser(Parser):
         )
 
     def _stay_with_http(self) -> None:
-        """httptools skips the body of a request that offers an upgrade. A new parser is shown only its framing."""
+        """httptools skips the body of an Upgrade request. A new parser, given the same framing, reads it."""
         is_chunked, keep_alive = self.framing is Framing.CHUNKS, self.keep_alive
         framing = b"Transfer-Encoding: chunked" if is_chunked else b"Content-Length: %d" % self.remaining
         self.is_complete, self._llhttp = False, httptools.HttpRequestParser(self)

@@ -1,4 +1,4 @@
-"""The heads of answers. An answer comes after the effect, so an odd one is mended if its meaning is not in doubt."""
+"""Parses response heads. The backend has already acted, so a malformed head is repaired if its meaning is clear."""
 
 import re
 
@@ -86,7 +86,9 @@ class ResponseParser(Parser):
             named = tokens(connection)
             lines = [line for line in lines if line.partition(b":")[0].lower() not in named]
         text = b"".join(lines)
-        if len(text.translate(None, _CONTROLS)) != len(text) - 2 * len(lines):  # what is stored must be writable
+        if len(text.translate(None, _CONTROLS)) != len(text) - 2 * len(
+            lines
+        ):  # a stored head must be valid when it is replayed
             mended = (line[:-2].translate(_CONTROLS_AS_SPACES) for line in lines)
             text = b"".join(line + b"\r\n" for line in mended if _is_writable(line))
         self._lines = []

@@ -1,7 +1,7 @@
-"""A channel that is encrypted.
+"""A channel with TLS.
 
-The event loop's own TLS reads far ahead of its reader, and drops what it holds when the peer closes. This one decrypts
-each read at once, so the channel's flow control applies to the socket itself.
+The event loop's own TLS reads far ahead, and drops buffered data when the peer closes. This class decrypts each read at
+once, so the channel's flow control applies to the socket itself.
 """
 
 import asyncio
@@ -59,7 +59,7 @@ class TlsChannel(Channel):
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         super().connection_made(transport)
-        self.buffer_updated(0)  # a client speaks first
+        self.buffer_updated(0)  # as a client, this sends the ClientHello
 
     def buffer_updated(self, nbytes: int) -> None:
         encrypted = bytes(BUFFER[:nbytes])  # the buffer is needed for the plain bytes
@@ -72,7 +72,7 @@ class TlsChannel(Channel):
             self.close()
 
     def eof_received(self) -> bool:
-        self._was_reset |= not self.has_ended  # without close_notify, anybody could have ended it
+        self._was_reset |= not self.has_ended  # without close_notify, an attacker could have cut the data short
         return super().eof_received()
 
     def _end(self) -> None:

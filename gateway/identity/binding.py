@@ -1,4 +1,4 @@
-"""What a record is bound to: a short digest of each header and cookie that may say who is calling."""
+"""What a retry must match: a short digest of each header and cookie that may identify the caller."""
 
 import re
 from collections.abc import Iterable, Sequence
@@ -17,7 +17,7 @@ _MOST_OF_A_KIND = 16
 _MOST_COOKIES = 200  # browsers keep 180 for a site
 _MOST_CACHED_BYTES = 2048
 _LONGEST_SHOWN = 60
-# With its dashes, since one hash in 32 would pass for a UUID without them.
+# The dashes are required. Without them, one hex hash in 32 would look like a random UUID.
 _RANDOM_UUID = re.compile(r"(?i)[0-9a-f]{8}-[0-9a-f]{4}-[47][0-9a-f]{3}-[89ab][0-9a-f]{3}-[0-9a-f]{12}")
 _NO_SECRET = re.compile(rb"(?i)(bearer|basic|token)? *(null|undefined|none)?")  # what scripts send when they have none
 # Each pod of a mesh has its own certificate, and a retry may come through another pod. The SPIFFE id is the caller.
@@ -64,7 +64,7 @@ def _dashed(name: str) -> str:
 
 
 class NameRule:
-    """The table of names, as one route's settings and one way of naming the caller change it."""
+    """Classifies header and cookie names for one route and `caller` method, from the built-in table and settings."""
 
     def __init__(self, route: Route, method: Method | None, key_headers: Iterable[bytes]) -> None:
         self.route, self.method = route, method
@@ -102,7 +102,7 @@ class NameRule:
         return Kind.SECRET if kind is Kind.UNKNOWN and self._listed is not None else kind
 
     def excuses(self, label: str) -> bool:
-        """Whether `incidental` has this name. A record may be older than the setting."""
+        """Whether `incidental` lists this name. The record may have been written before the name was added."""
         kind, _, shown = label.split(" ")
         pinned = {_shown("header", name) for name in (*self._pinned, self._caller_cookie or "")}
         return _dashed(shown) not in pinned and bool(self._added[Kind(kind)].fullmatch(_dashed(shown)))
@@ -138,7 +138,7 @@ class NameRule:
             name = self._cached("cookie", sent)
             if name.kind is Kind.UNKNOWN and MINTED.search(value):  # a session, whatever the app calls it
                 name = named(Kind.SECRET, "cookie", sent)
-            is_bare = not value.strip(b"=")  # then the name may be the value, perhaps with base64's padding
+            is_bare = not value.strip(b"=")  # with no value, the name itself may be the secret
             items.append((Name(name.kind, f"{name.kind} cookie *", sent) if is_bare else name, value))
         return items
 
@@ -152,7 +152,7 @@ def _at_least(kind: Kind, header: str) -> Kind:
 
 
 def _added_names(patterns: Sequence[str], kind: Kind) -> re.Pattern[str]:
-    """A broad pattern such as `x-*` must not take in a secret or an account: it has to look like one itself."""
+    """A wildcard such as `x-*` covers a secret or account name only if the pattern itself has that class."""
     fitting = [
         re.escape(_dashed(pattern)).replace(r"\*", ".*")
         for pattern in patterns

@@ -21,7 +21,7 @@ class Absent(Problem):
 class Who(msgspec.Struct, frozen=True, gc=False):
     name: bytes
     accounts: tuple[Item, ...] = ()
-    """The tenant and the like, where a token or an answer has them: a name may be unique only within a tenant."""
+    """The tenant and similar values from a token or from `ask`. A name may be unique only within its tenant."""
 
 
 NOBODY = Who(b"")
@@ -35,7 +35,7 @@ class Finder(Protocol):
 
 
 class NamedCaller:
-    """A caller taken at its word, or at the word of a trusted proxy."""
+    """A caller named by a header or a cookie. It is verified only if a trusted proxy set the header."""
 
     def __init__(self, rule: Method, proxies: Sequence[ipaddress.IPv4Network | ipaddress.IPv6Network]) -> None:
         self._header = (rule.header or "").lower().encode()
@@ -48,7 +48,7 @@ class NamedCaller:
     async def find(self, request: Request) -> Who:
         name = request.fields.get(self._header, b"") if self._header else cookie(request, self._cookie)
         if not name:
-            raise Absent("caller_unverified", f"This route tells callers apart by {self._place}, which is missing.")
+            raise Absent("caller_unverified", f"This route identifies callers by {self._place}, which is missing.")
         if self._header and REPEAT in name:
             raise Problem("caller_unverified", f"The request repeats {self._place}.")
         if not self._trusted:

@@ -1,4 +1,4 @@
-"""From a request to its identity, by one route's rules."""
+"""Computes the identity of a request (its record id, caller and fingerprint) with one route's rules."""
 
 import asyncio
 from collections.abc import Awaitable, Callable, Sequence
@@ -52,7 +52,7 @@ class Identity(msgspec.Struct, frozen=True, kw_only=True, gc=False):
     names: NameRule | None = None
     """The rule that made `binding`."""
     waives_unknown: bool = False
-    """Its key cannot be guessed and it has a secret or a verified caller, so unknown names need not match."""
+    """Unknown headers and cookies need not match: the key is random, and there is a secret or a verified caller."""
     key_respelled: bool = False
     keyless: float = 0
     """For a request that has no key: the seconds to remember it, in place of `ttl`. Its record is never held."""
@@ -82,7 +82,7 @@ class Identity(msgspec.Struct, frozen=True, kw_only=True, gc=False):
 
 
 def record_id(namespace: str, scope: str, caller: bytes, key: str, *, composite: bool = False) -> bytes:
-    """Composite keys have a space of their own, so that no client can choose one and block a webhook."""
+    """Composite keys have a separate id space, so that no client can send one as its key and block a webhook."""
     space = f"{namespace}\n{scope}\n{'parts' if composite else 'key'}\n{key}\n"
     return sha256(space.encode() + caller).digest()[:16]
 
@@ -185,7 +185,10 @@ class Identifier:
         return replace(identity, operation=body.operation) if body.operation else identity
 
     async def _signed_body(self, rule: SignatureRule, request: Request, read: Read) -> bytes | None:
-        """The body, if there is a secret to verify it with. This comes first, as a request with no key is forwarded."""
+        """Verifies the signature, and returns the body if it was read.
+
+        This comes before the key is looked for, because a request without a key is forwarded.
+        """
         if not self._verifies:
             rule.header(request)
             return None
@@ -226,6 +229,6 @@ class Identifier:
         except Problem as problem:
             if not self._verifies or problem.code != "request_too_large" or rules is not self.body_rules:
                 raise
-        # The real sender signed it, and to refuse it would lose the event.
+        # The signature is valid, so accept a body over the parsing limits. Refusing it would lose the event.
         unlimited = replace(rules, parse="bytes", json_depth=10**9, number_length=10**9)
         return await self._parse(unlimited, request, raw, digest)

@@ -31,7 +31,7 @@ class Found(msgspec.Struct, frozen=True, gc=False):
     respelled: bool = False
     """It was sent in another spelling: quoted, with parameters, or more than once."""
     label: str = ""
-    """For a composite key, the id within it that people know it by."""
+    """For a composite key, the readable id in it, such as a webhook's delivery id."""
     former: str = ""
     """The key that release 0.1 made of the same request, if that is another one."""
 
@@ -90,7 +90,7 @@ class Source:
         if self._is_part:
             if None in values and not self.is_optional:
                 raise Problem("key_invalid", f"The key's part in {self.place} is not a string or an integer.")
-            values = sorted(set(filter(None, values)))  # an empty part would be one key for everybody who sends it
+            values = sorted(set(filter(None, values)))  # drop empty values, which all senders would share
         if not values and not self.is_optional:
             raise Absent("key_missing", f"This route needs a key in {self.place}.")
         return values
@@ -111,7 +111,7 @@ class KeyRule:
             self.in_body += tuple(("form", name) for name in _CSRF_FIELDS)
 
     def before_body(self, request: Request) -> Found | None:
-        """None if it needs the body. A request that lacks a key is turned away without reading that."""
+        """The key, or None if finding it needs the body. A missing key is reported without reading the body."""
         if self.is_composite:
             for source in self.sources:
                 if not source.in_body:
@@ -147,10 +147,10 @@ class KeyRule:
 
 
 def _stand_in(source: Source, values: list[str], request: Request, body: Body, method: Method | None) -> list[str]:
-    """What names a session in place of its cookie, since some frameworks change that with each answer.
+    """A stable replacement for the session cookie in the key, since some frameworks change it with each response.
 
-    A CSRF token does not prove who sent the form. It stands in only while the record is bound to the cookie as well,
-    so that a second submission with another cookie is stopped, but never given the first one's answer.
+    A CSRF token does not prove who sent the form, so it is used only if the record is also bound to the cookie. A
+    second submission with a different cookie is then refused, and never gets the first one's response.
     """
     if not source.is_session or not values or not method:
         return []

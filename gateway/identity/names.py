@@ -226,7 +226,7 @@ GROUPS = (
     ),
 )
 
-# Values that are made afresh for each attempt or each answer. They are secrets, but cannot name a caller.
+# Values that change with each attempt or each response. They are secrets, but cannot identify a caller.
 MINTED = re.compile(
     rb"eyJ[\w-]{12}|"  # JSON in base64: a JWT, or a session of Flask or Laravel
     rb"\bv[1-4]\.(?:local|public)\.|\bya29\.|"  # PASETO, Google's access tokens

@@ -1,4 +1,4 @@
-"""The only writer of records. It decides, swaps, and decides again if somebody else was quicker."""
+"""The only code that writes records. It uses compare-and-set, and decides again if another writer was faster."""
 
 from gateway.ledger.ledger import Claim, Existing, Ledger
 from gateway.ledger.record_store import Found, RecordStore

@@ -1,4 +1,4 @@
-"""Requests whose record goes by more than one id."""
+"""Requests whose record can be found under more than one id."""
 
 import contextlib
 
@@ -14,9 +14,9 @@ from gateway.telemetry import metrics
 
 
 async def as_recorded(ledger: Ledger, identity: Identity) -> Identity:
-    """The identity under a former id, if release 0.1 has a record there. Raises StoreError or Unreadable.
+    """The identity under its release 0.1 id, if a record exists there. Raises StoreError or Unreadable.
 
-    A released record counts too: other deliveries may be waiting to claim it, and all must compete for one id.
+    A released record counts too. Other deliveries may be waiting to claim it, and they must all compete for one id.
     """
     for id in identity.former_ids:
         former = (await ledger.records.read(id)).record

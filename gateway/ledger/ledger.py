@@ -39,7 +39,7 @@ class Claim(msgspec.Struct, frozen=True, gc=False):
 
 
 class Existing(msgspec.Struct, frozen=True, gc=False):
-    """The record that keeps a request from running."""
+    """The existing record that stops a request from running."""
 
     verdict: Verdict
     record: Record
@@ -48,13 +48,13 @@ class Existing(msgspec.Struct, frozen=True, gc=False):
 
 
 class Gate(Protocol):
-    """Decides whether new keys are taken on. Replays do not go through it."""
+    """Decides whether new keys are accepted. Replays do not go through it."""
 
     @property
     def is_open(self) -> bool: ...
 
     async def enter(self, identity: Identity) -> None:
-        """For a gate that is not open. Raises Problem, unless this request may go through all the same."""
+        """Called when the gate is not open. Raises Problem, unless this request is let through anyway."""
 
 
 class Ledger:
@@ -74,7 +74,7 @@ class Ledger:
         Raises StoreError, Unreadable or Problem.
         """
         id, records, waited, conflicts = identity.id, self.records, 0.0, 0
-        # Most keys are new, so the claim is tried at once. If there is a record, the refusal brings it along.
+        # Most keys are new, so try the claim without reading first. If a record exists, the failed write returns it.
         found = (
             NOTHING if not gate or gate.is_open else await records.for_request(identity, await records.look(id), room)
         )
@@ -97,7 +97,7 @@ class Ledger:
                 if gate and not gate.is_open:
                     await gate.enter(identity)
                 record = states.reclaim(found.record, wanted) if found.record else wanted
-                # This is before the store dates the claim, so the deadline always comes before the lease ends.
+                # The deadline is taken before the store timestamps the claim, so it always comes before the lease ends.
                 version, deadline = new_token(), time.monotonic() + record.timeout / 1000
                 if waited:
                     self._contested.add(id)
@@ -120,9 +120,9 @@ class Ledger:
             found = await records.for_request(identity, seen, room)
 
     async def record(self, claim: Claim, outcome: Outcome, room: Room) -> None:
-        """Never raises. If the store is down, the write goes on in the background until it lands."""
+        """Writes the outcome, and never raises. If the store is down, it keeps retrying in the background."""
         mine, version = claim.record, new_token()
-        # The store's clock, as far as it can be told without asking.
+        # An estimate of the store's clock.
         now = mine.claimed_at and mine.claimed_at + mine.timeout + int((time.monotonic() - claim.deadline) * 1000)
         try:
             await self._write(claim, outcome, Found(states.current(mine, now), claim.version, now), version, now)
@@ -136,7 +136,7 @@ class Ledger:
 
     @contextlib.contextmanager
     def renewing(self, claim: Claim) -> Iterator[None]:
-        """Keeps the claim's lease from lapsing while the block runs."""
+        """Keeps extending the claim's lease while the block runs."""
         renewal = asyncio.create_task(self._keep_renewing(claim))
         try:
             yield
@@ -161,7 +161,7 @@ class Ledger:
         raise Refused("conflict", "the record keeps changing; try again")
 
     def _may_wait(self, verdict: Verdict) -> bool:
-        """When a release wakes many waiters, one of them contests the key and the others wait again."""
+        """Whether to wait. When a release wakes many waiters, one tries to claim the key and the others wait again."""
         return verdict in (Verdict.WAIT, Verdict.RUN) and self.waiting.count < self.most_waiters
 
     async def _keep_renewing(self, claim: Claim) -> None:
@@ -197,7 +197,7 @@ class Ledger:
         size, budget = len(outcome.answer.body) if outcome.answer else 0, room.budget
         if size > SMALL and (self._pending_bytes + size > budget.limit * _PENDING_SHARE or budget.overdrawn is room):
             log.event("answer_not_kept", "error", **_naming(claim.id, claim.record), status=outcome.status)
-            outcome, size = replace(outcome, answer=None), 0  # the key stays used all the same
+            outcome, size = replace(outcome, answer=None), 0  # the key still stays used
         self._pending_bytes += size
         self.pending_writes.start(
             self._write_later(claim, outcome, room.split_off(size), size, version, known_at), claim.id.hex()
@@ -213,7 +213,8 @@ class Ledger:
                 pause = min(pause * 2, _LONGEST_PAUSE)
                 try:
                     found = await self.records.read(claim.id)
-                    # An earlier try may be there, but not yet on a replica. Only a swap that succeeds shows that it is.
+                    # An earlier try may have reached the primary but no replica. Write it again, to confirm that it is
+                    # replicated.
                     if found.version == version and found.record:
                         await self.records.swap(claim.id, found, version, found.record)
                     else:
@@ -239,6 +240,8 @@ def _log_audit(id: bytes, before: Record | None, record: Record) -> None:
 
 def _raise_alarm(claim: Claim, outcome: Outcome, *, kept: bool) -> None:
     metrics.AFTER_RELEASE.inc()
-    text = "the backend answered an attempt that had been written off; look for a second effect"
+    text = (
+        "the backend responded to an attempt that had been released or settled differently; check for a second effect"
+    )
     naming = _naming(claim.id, claim.record)
     log.event("answer_after_release", "error", **naming, status=outcome.status, kept=kept, message=text)

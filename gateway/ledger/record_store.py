@@ -1,4 +1,4 @@
-"""A store seen as records."""
+"""Reads and writes records, on top of a store that holds only bytes."""
 
 import asyncio
 import time
@@ -47,7 +47,7 @@ class RecordStore:
         return await self.whole(id, await self.look(id))
 
     async def look(self, id: bytes) -> Seen:
-        """Without the data, if that is large."""
+        """Reads the store. Large data is left out."""
         try:
             return await self.store.read(id)
         except StoreError:
@@ -60,9 +60,9 @@ class RecordStore:
         return self._decode(id, seen)
 
     async def for_request(self, identity: Identity, seen: Seen, room: Room) -> Found:
-        """A large answer is fetched only with room for it, and not for a request that it does not belong to.
+        """Fetches a large response only if there is memory for it, and skips it for a request that will be refused.
 
-        Raises Problem if there is no room.
+        Raises Problem if there is no memory.
         """
         id = identity.id
         if seen.data is not None or not seen.size:

@@ -1,4 +1,4 @@
-"""Duplicates wait for the running request. However many there are, only one of them asks the store."""
+"""Lets duplicates wait for the running request. All duplicates of one key share one poll of the store."""
 
 import asyncio
 import contextlib
@@ -25,7 +25,7 @@ class _Watch:
                     await self.nudged.wait()
             self.nudged.clear()
             pause = min(pause * 1.5, _LONGEST_PAUSE)
-            with contextlib.suppress(StoreError):  # as far as anybody knows, it is still running
+            with contextlib.suppress(StoreError):  # if the store fails, assume that the request is still running
                 seen = await records.look(id)
                 if seen.version != found.version or seen.now >= runs_until:
                     return seen
@@ -38,7 +38,7 @@ class Waiting:
         self._records = records
 
     async def change(self, id: bytes, found: Found, seconds: float) -> Seen | None:
-        """What is stored once the record has moved on, or None if that takes too long."""
+        """Waits until the record changes, and returns what is stored. Returns None after `seconds`."""
         name = id, found.version
         if not (watch := self._watches.get(name)):
             watch = self._watches[name] = _Watch(self._records, id, found)

@@ -1,1 +1,1 @@
-"""Traffic. `dispatch` picks a request's path: `guarded`, `shadow` or `passthrough`."""
+"""Handles client requests. `dispatch` sends each one to `guarded`, `shadow` or `passthrough`."""

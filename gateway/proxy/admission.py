@@ -1,4 +1,4 @@
-"""Whether a route takes new keys just now. This is decided before the claim, so a refusal uses up no key."""
+"""Decides whether a route accepts new keys now. This comes before the claim, so a refused key stays unused."""
 
 import time
 
@@ -15,7 +15,7 @@ class Admission:
     def __init__(self, terms: Terms, health: Health) -> None:
         self._terms, self._health = terms, health
         self._unanswered: set[int] = set()
-        """The callers whose answers were lost since this route last had one."""
+        """The callers whose responses were lost since this route last got a response."""
         self._lost_at = 0.0
         self._trials: Trials | None = None
 
@@ -28,7 +28,7 @@ class Admission:
             raise _unavailable("backend_failing")
         if self._terms.draining:
             raise Problem("overloaded", "The gateway is shutting down.")
-        if self._lost_at < self._health.recovered_at:  # the outage explains them
+        if self._lost_at < self._health.recovered_at:  # those losses came from an outage that has ended
             self._forget_losses()
         if self._trials and not self._health.is_doubted and not self._trials.allow_one():
             raise _unavailable("route_failing")
@@ -43,7 +43,7 @@ class Admission:
             if not self._trials:
                 self._unanswered.add(_caller(identity))
                 self._trials = Trials(growth=2, longest_pause=8) if len(self._unanswered) >= _MANY_CALLERS else None
-        elif outcome.event in (Event.SUCCESS, Event.ERROR):  # a refusal may come from a proxy
+        elif outcome.event in (Event.SUCCESS, Event.ERROR):  # any other response may come from a proxy, not the backend
             self._health.answered(host, sent_at)
             if self._unanswered:
                 self._forget_losses()
@@ -54,7 +54,7 @@ class Admission:
 
 
 def _caller(identity: Identity) -> int:
-    """Only for counting. Taking several callers for one does no harm here, so the first sign of a caller is enough."""
+    """A rough caller id, only for counting. It does no harm here if two callers get the same one."""
     request = identity.request
     signs = map(request.fields.get, (b"authorization", b"x-api-key", b"x-forwarded-for"))
     return hash(identity.caller or next(filter(None, signs), request.peer))

@@ -7,7 +7,7 @@ from gateway.messages import Answer, Request, header_remover
 
 _EXPOSED = b"Idempotent-Replayed, Idempotency-Key, Retry-After, X-Should-Retry, Stripe-Should-Retry"
 _TYPES_WITHOUT_PREFLIGHT = (b"", b"text/plain", b"application/x-www-form-urlencoded", b"multipart/form-data")
-# A stored answer may carry what the backend said to another origin.
+# A stored response may have CORS headers that the backend meant for another origin.
 _without_permission = header_remover(b"access-control-allow-origin", b"access-control-allow-credentials")
 
 
@@ -30,9 +30,9 @@ class CorsRule:
 
 
 def after_preflight(request: Request) -> bytes:
-    """The permission for one of the gateway's own errors, where the backend makes the CORS decisions.
+    """The CORS headers for one of the gateway's own errors, on a route where the backend handles CORS.
 
-    A browser sends a request like this across origins only after the backend has allowed it in a preflight.
+    They are added only if the request needed a preflight. A browser sends it only after the backend has allowed it.
     """
     fields, origin = request.fields, request.fields.get(b"origin", b"")
     media_type = fields.get(b"content-type", b"").partition(b";")[0].strip().lower()

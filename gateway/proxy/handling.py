@@ -1,4 +1,4 @@
-"""What surrounds every request: it is counted, an error becomes its answer, and it is reported."""
+"""The steps around every request: count it, turn an error into a response, and log it."""
 
 import time
 from functools import partial
@@ -16,7 +16,7 @@ from gateway.telemetry.report import Report, milliseconds
 
 
 class Guarding(msgspec.Struct, gc=False):
-    """The `with` block of a guarded request. No Exception leaves it."""
+    """The `with` block of a guarded request. It turns every Exception into a response."""
 
     client: Client
     match: Match[Plan]
@@ -54,7 +54,7 @@ def begin(client: Client, match: Match[Plan]) -> Report:
 
 
 def answer_error(client: Client, error: Exception, plan: Plan | None) -> Problem | None:
-    """Returns what the client was told, or None if it has gone."""
+    """Sends the error response, and returns it. Returns None if the client has disconnected."""
     if isinstance(error, Gone):
         client.abort()
         return None
@@ -62,7 +62,7 @@ def answer_error(client: Client, error: Exception, plan: Plan | None) -> Problem
         problem = error
     else:
         log.failure("request", error)
-        # Nothing shows that the request was not sent.
+        # We cannot prove that the request was not sent, so the outcome is unknown.
         problem = Problem("outcome_unknown", "The gateway failed while it handled this request.")
     error.__traceback__ = error.__context__ = None  # or a reference cycle keeps the bodies in memory
     if not (plan and plan.cors) and (permission := cors.after_preflight(client.request)):
@@ -77,4 +77,4 @@ def answer_error(client: Client, error: Exception, plan: Plan | None) -> Problem
 
 
 def overloaded() -> Problem:
-    return Problem("overloaded", "The gateway has as many requests in flight as it may.")
+    return Problem("overloaded", "The gateway has reached its limit on concurrent requests.")

@@ -1,4 +1,4 @@
-"""Whether a backend that has lost an answer is failing as a whole. A harmless request of the gateway's own tells."""
+"""After a lost response, probes the backend with a harmless request to find out whether it is down."""
 
 import asyncio
 import time
@@ -8,7 +8,7 @@ from gateway.telemetry import log, metrics
 from gateway.upstream import Lost, NotSent, Upstream
 
 _PROBE_SECONDS, _PAUSE = 1.5, 0.25
-_FROM_A_PROXY = (502, 503, 504)  # any other status shows that the application is there
+_FROM_A_PROXY = (502, 503, 504)  # any other status shows that the application is running
 
 
 class Trials:
@@ -30,7 +30,7 @@ class Trials:
 class Health:
     def __init__(self, upstream: Upstream, probe: str | None) -> None:
         self.is_doubted = False
-        """From a lost answer until the probe passes, or a later request is answered."""
+        """True from a lost response until the probe passes or a later request gets a response."""
         self.recovered_at = 0.0
         self.origin = upstream.origin
         self._upstream, self._probe = upstream, probe
@@ -39,7 +39,7 @@ class Health:
         self._doubted_at = 0.0
         self._trusts_probe = True
         self._is_probe_suspect = False
-        """A request was answered after the probe had failed."""
+        """A real request succeeded although the probe had failed, so the probe may be wrong."""
         self._trials: Trials | None = None
         """Set while the backend is failing."""
         self._probed = asyncio.Event()
@@ -61,12 +61,12 @@ class Health:
         self._probing = self._probing or asyncio.create_task(self._keep_probing(self._probe))
 
     async def admits(self) -> bool:
-        """For a backend in doubt. Waits for the first probe."""
+        """Whether a new key may go to a backend that has lost a response. Waits for the first probe."""
         await self._probed.wait()
         return not self._trials or self._trials.allow_one()
 
     def close(self, successors: Iterable["Health"] = ()) -> None:
-        """After a reload, the doubt passes to those that watch the same backend. They need not lose answers first."""
+        """Stops probing. After a reload, the successors for the same backend take over a suspected failure."""
         for successor in successors:
             if self.is_doubted and successor.origin == self.origin:
                 successor.lost(self._host or self._lost_host)
@@ -95,13 +95,13 @@ class Health:
             self._probing = None
 
     async def _probe_once(self, probe: str, host: bytes) -> str:
-        """What went wrong, if anything."""
+        """Returns the error, or an empty string if the probe passed."""
         method, target = probe.split()
         headers = [(b"User-Agent", b"idemgw-health"), *([(b"Host", host)] if host else [])]
         try:
             status = (await self._upstream.get(target, headers, _PROBE_SECONDS, method=method.upper())).status
         except (NotSent, Lost) as failure:
-            return f"the probe got no answer: {failure}"
+            return f"the probe got no response: {failure}"
         return f"the probe got {status}" if status in _FROM_A_PROXY else ""
 
     def _recover(self) -> None:
@@ -113,9 +113,9 @@ class Health:
         self._probed.set()
 
     def _judge_probe(self, failure: str) -> None:
-        """One that fails before and after a request succeeds would let one bad request shut everybody out."""
+        """Ignores a probe that fails while real requests succeed. Otherwise one bad request could block all callers."""
         self._trusts_probe, self._is_probe_suspect = not failure, False
         self._recover()
         if failure:
-            fix = "set `health` to a request that the backend answers quickly"
+            fix = "set `health` to a request that the backend responds to quickly"
             log.event("probe_ignored", "warning", upstream=str(self.origin), cause=failure, fix=fix)

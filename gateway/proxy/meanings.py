@@ -1,4 +1,4 @@
-"""Answers whose meaning is known without any setting. The first row that fits decides."""
+"""The built-in rules for what a response means. The first row that matches decides."""
 
 import re
 from typing import NamedTuple
@@ -7,7 +7,7 @@ from gateway.records.states import Event
 
 
 class Meaning(NamedTuple):
-    """A row fits an answer that has one of its statuses, and passes each of its other tests."""
+    """A row matches a response that has one of its statuses and passes all of its other tests."""
 
     statuses: frozenset[int]
     event: Event
@@ -65,7 +65,7 @@ BUILT_IN = (
     ),
     # Envoy can be set to wrap its text in JSON, so the two rows that hold a key look for it anywhere in the body.
     _row(_UNKNOWN, 503, cause="proxy_lost_it", page=b".*%b.*" % _ENVOY_RESET),
-    # Envoy, source/common/http/conn_manager_impl.cc. It gives this up while it waits for the backend, too.
+    # Envoy, source/common/http/conn_manager_impl.cc. These timeouts can also fire while it waits for the backend.
     _row(
         _UNKNOWN,
         408,

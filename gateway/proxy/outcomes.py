@@ -1,4 +1,4 @@
-"""What an answer, or the lack of one, means for its key."""
+"""Decides what a response, or a failure to get one, means for the key."""
 
 import re
 from collections import defaultdict
@@ -19,7 +19,7 @@ _LARGEST_EXAMINED = 128 << 10
 _LAST_WORDS = 300
 _EVENTS = {"released": Event.DECLINED, "unknown": Event.LOST, "failed": Event.ERROR}
 
-# A replay says when it was sent and that it is a replay, whatever the backend said.
+# A replay gets its own Date and Idempotent-Replayed headers.
 _NEVER_STORED = (b"date", b"idempotent-replayed")
 _COOKIES = (b"set-cookie", b"set-cookie2")
 

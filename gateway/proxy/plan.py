@@ -1,4 +1,4 @@
-"""A route, made ready for traffic. Enforce, shadow mode and `explain` all decide by it."""
+"""A route with everything prepared for serving it. Enforce mode, shadow mode and `explain` all use it."""
 
 from collections.abc import Sequence
 
@@ -24,7 +24,7 @@ from gateway.upstream import Lost, NotSent, Upstream
 _ASK_SECONDS = 5
 
 OBSTACLES = (Problem, NotGuarded, StoreError, Unreadable)
-"""What can keep a request from being identified and claimed."""
+"""The exceptions that can stop a request from being identified and claimed."""
 
 
 class Plan:
@@ -69,4 +69,4 @@ class Plan:
             return await self.upstream.get(target, headers, _ASK_SECONDS, peer, scheme)
         except (NotSent, Lost) as error:
             cause = f"GET {target.partition('?')[0]}: {error}"  # the query may hold a token
-            raise Problem("upstream_unavailable", "The backend could not say who the caller is.", cause=cause) from None
+            raise Problem("upstream_unavailable", "The backend could not identify the caller.", cause=cause) from None

@@ -1,4 +1,4 @@
-"""A copy of an answer, made while the answer goes to its client and to any duplicates that follow it."""
+"""Records a response while it is being sent to its client, and to any duplicates that follow it."""
 
 import asyncio
 import re
@@ -34,9 +34,9 @@ class Recording:
         self._followers: list[Client] = []
 
     async def copy(self, exchange: Exchange, client: Client, idle: float) -> bytes:
-        """Reads at the backend's pace, whatever the clients do, for as long as the answer could be stored.
+        """Reads at the backend's pace, however slow the clients are, until the response ends or is too large to store.
 
-        Returns the last piece that it read, which nobody has been sent. Raises Lost.
+        Returns the last piece that it read, which has not been sent to anyone. Raises Lost.
         """
         assert exchange.head
         head, piece, wanted_at = exchange.head, exchange.take_body_so_far(), time.monotonic()
@@ -53,13 +53,13 @@ class Recording:
                 if not _push(follower, piece):
                     follower.abort()
             if not all(listener.channel.is_closed for listener in (client, *self._followers)):
-                wanted_at = time.monotonic()  # a stream without end must not be read for ever for nobody
+                wanted_at = time.monotonic()  # stop reading `idle` seconds after the last client has left
             piece = await exchange.read_piece(wanted_at + idle)
         self.finish(head, None)
         return piece
 
     def add_follower(self, client: Client) -> None:
-        """It is sent all that has come so far, and then each piece as it comes. Its room must hold the former."""
+        """Sends the client the stream so far, and then each new piece. Its room must cover the stream so far."""
         client.send(bytes(self._body))
         self._followers.append(client)
 
@@ -82,7 +82,7 @@ class Recording:
 
 
 def _push(client: Client, piece: bytes) -> bool:
-    """Sends without waiting. False if the client is behind, and there is no room for it to fall further behind."""
+    """Sends without waiting. Returns False if the client is slow and there is no memory to buffer more for it."""
     channel = client.channel
     if channel.is_backed_up and not channel.is_closed and not client.room.take(len(piece) + _BYTES_FOR_A_PIECE):
         return False

@@ -1,4 +1,4 @@
-"""What a client is told when it gets no answer from the backend. Shadow mode reports the same decisions."""
+"""The errors for a request that gets no response from the backend. Shadow mode reports the same decisions."""
 
 from gateway.config import Route
 from gateway.identity import Identity
@@ -38,7 +38,7 @@ def for_outcome(outcome: Outcome, id: bytes) -> Problem | None:
     if outcome.event is not Event.LOST:
         return None
     timed_out = outcome.cause == Failure.TIMEOUT or outcome.status == 504
-    reason = "The backend did not answer in time." if timed_out else "The backend gave no clear answer."
+    reason = "The backend did not respond in time." if timed_out else "The backend gave no clear response."
     return Problem("outcome_unknown", reason, status=504 if timed_out else 502, record=id.hex(), cause=outcome.cause)
 
 

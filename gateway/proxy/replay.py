@@ -1,4 +1,4 @@
-"""A stored answer, sent in a form that this retry can read."""
+"""Replays a stored response, in a form that this retry can read."""
 
 import asyncio
 import re
@@ -34,14 +34,14 @@ async def replay(client: Client, identity: Identity, plan: Plan, record: Record,
     if len(answer.body) > SMALL_READ and not client.room.take(max(0, len(answer.body) - client.room.size)):
         raise no_room()
     names = answer.head.lower()
-    # It may have been stored under an earlier setting.
+    # The response may have been stored while `replay_cookies` was still on.
     if names.find(b"set-cookie") >= 0 and not plan.route.replay_cookies:
         answer = replace(answer, head=_without_cookies(answer.head))
     if identity.operation and (protocol := plan.outcomes.protocol) and protocol.rewrites:
         try:
             answer = await _rewritten(answer, client, protocol, identity.operation, record.notes or {})
         except Unanswered:
-            reason = "The stored answer holds no response to this call."
+            reason = "The stored response has no JSON-RPC result for this call."
             raise Problem("response_not_stored", reason, record=identity.id.hex()) from None
     elif names.find(b"content-encoding") >= 0 and not is_readable(answer.head, client.request):
         answer = await _decoded(answer, client)
@@ -61,7 +61,7 @@ def added_headers(identity: Identity, plan: Plan, head: bytes) -> bytes:
 
 
 def is_readable(head: bytes, request: Request) -> bool:
-    """With no Accept-Encoding any coding is allowed in theory, but such clients do not decode."""
+    """Whether the client accepts the stored Content-Encoding. A client without Accept-Encoding is assumed not to."""
     offers = (offer.partition(b";") for offer in tokens(request.fields.get(b"accept-encoding", b"")))
     weights = {name.strip(): weight for name, _, weight in offers}
     used = tokens(header_value(head, b"content-encoding") or b"") - {b""}
@@ -84,7 +84,7 @@ async def _rewritten(
 
 
 async def _decoded(answer: Answer, client: Client) -> Answer:
-    """If it cannot be decoded within the limit, it goes as it is, with its true Content-Encoding."""
+    """Decompresses the body. If that fails or exceeds the limit, returns it unchanged, with its Content-Encoding."""
     encoding, limit = header_value(answer.head, b"content-encoding") or b"", client.terms.limits.decompressed
     most = 0
     while most < limit:  # the size is not known beforehand, so room is taken in steps

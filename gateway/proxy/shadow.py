@@ -1,6 +1,6 @@
-"""Shadow mode: the request passes through, while an observer beside it keeps the records that enforce would keep.
+"""Shadow mode: the request is forwarded, and a background observer writes the records that enforce mode would.
 
-They are ordinary records, so a retry that crosses the switch to enforce is replayed and does not run again.
+They are ordinary records. So a retry that arrives after the switch to enforce is replayed, and does not run again.
 """
 
 import asyncio
@@ -104,7 +104,7 @@ class _Observer:
         try:
             claim = await ledger.claim(identity, wanted, self._plan.route.wait, self._room, None)
         except StoreError:
-            # The claim may yet reach the store, where it would lapse into an unknown outcome.
+            # The claim may still reach the store. Without an outcome, it would become unknown when its lease ends.
             outcome = await self.recording.outcome
             if len(ledger.pending_writes) < self._workload.limits.late_calls:
                 await ledger.record(Claim(identity.id, wanted, new_token(), 0), outcome, self._room)

@@ -18,14 +18,14 @@ class Live(msgspec.Struct, frozen=True):
 
     attempt: bytes
     head: ResponseHead
-    """As a replay has it."""
+    """The head as it is replayed."""
     recording: Recording
     last_piece: asyncio.Future[bytes | None]
     """Set once the record is written. None if the stream was cut, or was too long to store."""
 
 
 def to_follow(streams: dict[bytes, Live], identity: Identity, plan: Plan) -> Live | None:
-    """The stream under this key, if a duplicate could be sent it as it is."""
+    """The running stream for this key, if it can be sent to this duplicate unchanged."""
     live = streams.get(identity.id)
     if not live or live.recording.outcome.done() or not plan.replays_verbatim:
         return None
@@ -39,6 +39,6 @@ async def follow(live: Live, client: Client, identity: Identity, plan: Plan) -> 
     client.begin(live.head, REPLAYED + added_headers(identity, plan, live.head.lines))
     live.recording.add_follower(client)
     if (last := await asyncio.shield(live.last_piece)) is None:
-        return client.abort()  # it must not look whole
+        return client.abort()  # a cut stream must not look complete
     client.send(last)
     return client.end()

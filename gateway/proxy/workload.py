@@ -1,4 +1,4 @@
-"""What one worker has taken on."""
+"""The requests and background work that one worker is running."""
 
 from gateway.budget import Budget
 from gateway.config.limits import Limits
@@ -16,10 +16,10 @@ class Workload(Terms):
         self.endless: set[Client] = set()
         """WebSockets and event streams that pass through. A drain cannot wait for these."""
         self.streams: dict[bytes, Live] = {}
-        """Those being recorded, by the id of the record."""
+        """The streams that are being recorded, by record id."""
         self.late_calls = Tasks()
         self.observers = Tasks()
-        """Of requests in shadow mode."""
+        """The background tasks of requests in shadow mode."""
 
     def configure(self, limits: Limits) -> None:
         self.limits, self.budget.limit, self.disk.limit = limits, limits.buffered, limits.spool

@@ -19,16 +19,16 @@ from gateway.routes import Match
 
 _GATEWAY = socket.gethostname()
 _SESSION_ID = re.compile(r"(?i)(?<=;jsessionid=)[^;/]*")
-# Any other header could say who is calling, so only its name is kept.
+# Any other header could identify the caller, so only its name is kept.
 _KEPT_HEADERS = frozenset(
     b"host content-type content-length content-encoding accept accept-language user-agent x-request-id".split()
 )
 LONGEST_VALUE = 255
-"""No more of a header is kept."""
+"""Longer header values are cut to this length."""
 
 
 def destination(route: Route) -> Destination:
-    """For a request whose key is where the route looks first."""
+    """The destination of a request that has its key in the route's first key source."""
     methods = route.caller.methods if route.caller else ()
     naming = [*sorted(pattern.text for pattern in route.match), *(method.scope for method in methods)]
     return Destination(
@@ -128,7 +128,7 @@ def _for_lookups(detail: Detail, request: Request, match: Match[Any]) -> Detail:
 
 
 def _query(request: Request) -> str:
-    """A field that is cut off is left out whole, since its start alone may not look like a secret."""
+    """The query without secrets. A field that would be cut is dropped, since part of a secret may not look like one."""
     query = request.query
     if len(query) > 2 * LONGEST_VALUE:
         query = query[: 2 * LONGEST_VALUE].rpartition("&")[0] + "&…"

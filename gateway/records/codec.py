@@ -23,7 +23,7 @@ _decode = msgspec.msgpack.Decoder(Record).decode
 
 
 class Unreadable(Exception):
-    """Never to be taken for an absent record."""
+    """The record exists but cannot be decoded. Never treat it as absent."""
 
 
 class Codec:
@@ -68,12 +68,12 @@ class Codec:
 
 
 def stamped(record: Record, written_at: int) -> Record:
-    """With the times that stand for the write itself filled in."""
+    """Replaces each time that is 0 with the time of the write."""
     return replace(record, claimed_at=record.claimed_at or written_at, changed_at=record.changed_at or written_at)
 
 
 def _cipher(secret: bytes, id: bytes) -> "AESGCM":
-    """A key for each record binds it to its id, and keeps any one key far below the limit on random GCM nonces."""
+    """Derives one key per record. That binds the data to its id, and avoids GCM's limit on random nonces per key."""
     from cryptography.hazmat.primitives.ciphers import aead  # slow to import, and most gateways never need it
 
     return aead.AESGCM(hashlib.blake2b(id, key=secret, digest_size=32).digest())

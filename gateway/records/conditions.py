@@ -1,6 +1,6 @@
-"""The second half of the state table: when an operator or the reconciler may not make a change that it lists.
+"""The conditions under which an operator or the reconciler may not make a change that the state table lists.
 
-Each condition is one `yield` in this file. The tools only report facts, and show the refusals.
+Each condition is one `yield` in this file. The commands, the API and the reconciler repeat none of them.
 """
 
 import enum
@@ -22,7 +22,7 @@ class Override(enum.StrEnum):
 
 
 class Decision(NamedTuple):
-    """Somebody's word on a record."""
+    """Who is changing a record, why, and with which overrides."""
 
     who: str
     why: str
@@ -30,11 +30,11 @@ class Decision(NamedTuple):
     despite_evidence: bool = False
     state: State | None = None
     attempt: bytes | None = None
-    """With `state`: what they saw. The decision holds for nothing else."""
+    """With `state`: the attempt that they saw. The decision is refused if the record has changed since."""
 
 
 class Lookup(NamedTuple):
-    """How the reconciler asked about a record."""
+    """How the reconciler looked up a record."""
 
     asked_at: int
     destination: Destination
@@ -42,16 +42,16 @@ class Lookup(NamedTuple):
     uses_key: bool
     knows_host: bool
     has_slash: bool
-    """A value in the question's path has one."""
+    """A value in the lookup's path contains a slash."""
     respelled: str
-    """The name of a value in the question that the record may not keep as the backend got it."""
+    """The name of a value in the lookup that the backend may have received in another spelling."""
 
 
 class Objection(NamedTuple):
     code: str
     text: str
     override: Override | None = None
-    """What lifts it, if anything does."""
+    """The override that removes this objection, if there is one."""
 
 
 class Refused(Exception):
@@ -65,13 +65,13 @@ class Refused(Exception):
 
 def require_as_seen(record: Record, decision: Decision) -> None:
     if decision.attempt not in (None, record.attempt):
-        raise Refused("changed", "the record is on another attempt than the one you saw; look at it again")
+        raise Refused("changed", "the record is now on a different attempt than the one you saw; read it again")
     if decision.state and decision.state is not record.state:
-        raise Refused("changed", f"the record is {record.state.label}, not {decision.state.label}; look at it again")
+        raise Refused("changed", f"the record is {record.state.label}, not {decision.state.label}; read it again")
 
 
 def require(record: Record, decision: Decision, objections: Iterator[Objection]) -> None:
-    """A refusal gives every reason, and its overrides name the attempt, so they lift nothing that it did not say."""
+    """Raises Refused with every objection. The overrides name the attempt, so they cannot apply to a later one."""
     standing = [each for each in objections if not (each.override and getattr(decision, each.override))]
     if not standing:
         return
@@ -82,7 +82,7 @@ def require(record: Record, decision: Decision, objections: Iterator[Objection])
 
 
 def against_settling(record: Record, now: int) -> Iterator[Objection]:
-    """These hold for a resolve and for a release."""
+    """The objections that apply to both a resolve and a release."""
     if may_be_running := record.state in OPEN and now < record.may_run_until:
         until = datetime.fromtimestamp(record.may_run_until // 1000 + 1, UTC)
         text = f"the attempt may still be running until {until:%H:%M:%S} UTC, so wait, and then check the backend again"
@@ -97,8 +97,8 @@ def against_release(record: Record, now: int, decision: Decision) -> Iterator[Ob
         yield Objection("wrong_state", "the record is completed, so a retry would act a second time", Override.FORCE)
         yield Objection("changed", "a completed record is released only if you name that state", Override.STATE)
     if record.state is State.FAILED and (decision.force or _was_in_doubt(record)):
-        # What was meant for an open record must not undo an answer that has come in since.
-        text = f"the record has failed with {record.status}, and an error can come after the effect"
+        # A release that was meant for an open record must not undo a response that has arrived since.
+        text = f"the record has failed with {record.status}, but the backend may have acted before it failed"
         yield Objection("changed", text, Override.STATE)
     if (sign := sign_of_effect(record)) and (record.state is not State.COMPLETED or record.details.contradiction):
         yield Objection("may_have_acted", f"there is evidence of an effect: {sign}", Override.DESPITE_EVIDENCE)
@@ -106,7 +106,7 @@ def against_release(record: Record, now: int, decision: Decision) -> Iterator[Ob
 
 
 def against_absence(record: Record, lookup: Lookup) -> Iterator[Objection]:
-    """Why "there is no such thing" does not show that the request had no effect. Nothing lifts these."""
+    """Why an empty lookup does not prove that the request had no effect. These cannot be overridden."""
     if doubt := next(_doubts(record, lookup), None):
         yield Objection("ambiguous", doubt)
     elif lookup.asked_at < record.may_run_until:
@@ -128,18 +128,18 @@ def _doubts(record: Record, lookup: Lookup) -> Iterator[str]:
     if sign := sign_of_effect(record):
         yield f"there is evidence of an effect: {sign}"
     if not sent:
-        yield "the record does not say which backend got the request, as an earlier release wrote it"
+        yield "the record does not say which backend got the request, because an earlier release wrote it"
         return
     if sent.backend != asked.backend:
         yield f"the request went to {sent.backend}, which is no longer the route's upstream"
     if sent.route != asked.route:
         yield "the route's `match` or `caller` has changed since the request"
     if sent.shadowed:
-        yield "the request ran in shadow mode, where the backend is not told the record"
+        yield "the request ran in shadow mode, where the backend does not get the record id"
     if not lookup.knows_host:
         yield "the record is older than the rule, so its Host is not known"
     if lookup.uses_key and sent.key_source != asked.key_source:
-        yield f"the key came in {sent.key_source}, and the backend is taken to store {asked.key_source}"
+        yield f"the key came in {sent.key_source}, and the backend is assumed to store {asked.key_source}"
     if lookup.uses_key and record.details.key_respelled:
         yield "the backend may know {key} by another spelling"
     if lookup.respelled:

@@ -9,13 +9,13 @@ from gateway.messages import Answer
 
 class Event(enum.Enum):
     CLAIM = "the key is claimed"
-    RENEW = "the holder extends its lease, while an answer streams"
-    SUCCESS = "an answer that is a success"
-    ERROR = "an answer that is an error"
-    DECLINED = "an answer that means nothing was done"
+    RENEW = "the holder extends its lease, while a response streams"
+    SUCCESS = "a success response"
+    ERROR = "an error response"
+    DECLINED = "a response that means nothing was done"
     NOT_SENT = "no byte was sent"
-    LOST = "a timeout, a reset, a cut answer, or an answer that leaves it in doubt"
-    EFFECT_SEEN = "no answer to store, but a sign that the backend has acted on this key"
+    LOST = "a timeout, a reset, a cut response, or an unclear response"
+    EFFECT_SEEN = "no response to store, but a sign that the backend has acted on this key"
     LAPSE = "the lease lapses"
     RERUN = "a retry after the lease, under on_unknown: retry"
     RESOLVE_SUCCESS = "resolved as a success"
@@ -39,6 +39,6 @@ class Outcome(msgspec.Struct, frozen=True, gc=False):
 
     @property
     def shows_effect(self) -> bool:
-        if self.event is Event.LOST:  # a success that broke off, and not one that a rule has called unknown
+        if self.event is Event.LOST:  # a success that was cut off, unless a rule made it unknown
             return 200 <= self.status <= 303 and not self.cause.startswith("status_")
         return self.event in (Event.SUCCESS, Event.ERROR)

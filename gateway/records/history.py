@@ -12,7 +12,7 @@ _MOVES = (Action.RESOLVE, Action.RELEASE, Action.LATE_ANSWER)
 def audited(record: Record, now: int, action: Action, who: str, why: str, attempt: bytes = b"") -> Record:
     """The entry is about the record's own attempt, unless another is given."""
     history = [*record.history, Audit(now, action.value, who, why, attempt or record.attempt)]
-    if len(history) > _MOST_ENTRIES:  # looking at a record must not push its changes out
+    if len(history) > _MOST_ENTRIES:  # drop a view first, so that views cannot push out changes
         del history[next((at for at, entry in enumerate(history[:-1]) if entry.action == Action.VIEW), 0)]
     return replace(record, history=tuple(history))
 
@@ -39,10 +39,10 @@ def was_run_before(record: Record) -> bool:
 
 
 def ending(record: Record) -> Ending | None:
-    """None if it is running, or was settled by somebody while it ran."""
+    """How the current attempt ended. None if it is running, or if somebody settled it while it ran."""
     if record.details.ending or record.state is State.IN_PROGRESS or has(record, *_MOVES):
         return record.details.ending
-    # A plain success and a lapsed lease store no ending, as the record says it all.
+    # A plain success and an expired lease store no ending, because the other fields imply it.
     told = str(record.status) if record.state in (State.COMPLETED, State.FAILED) else ""
     return Ending(at=record.changed_at, state=record.state, cause=record.details.cause, told=told)
 
@@ -61,15 +61,15 @@ def attempts(record: Record) -> tuple[Attempt, ...]:
 
 
 def carried_over(record: Record, claim: Record) -> Record:
-    """The claim, with the past of the record that it replaces."""
+    """The new claim, with the history of the record that it replaces."""
     earlier = list(attempts(record))
-    if len(earlier) > _MOST_ATTEMPTS:  # a client that is turned away again and again must not push the unknowns out
+    if len(earlier) > _MOST_ATTEMPTS:  # drop a known attempt first, so that the unknown ones are kept
         del earlier[next((at for at, attempt in enumerate(earlier) if not _was_unknown(attempt)), 0)]
     return replace(claim.with_details(earlier=tuple(earlier)), history=record.history)
 
 
 def resumed(record: Record, claim: Record) -> Record:
-    """An earlier claim, back in the place of the record that had replaced it."""
+    """Restores an earlier claim in place of the record that had replaced it."""
     others = tuple(attempt for attempt in attempts(record) if attempt.token != claim.attempt)
     own = next((attempt.ending for attempt in record.details.earlier if attempt.token == claim.attempt), None)
     return replace(claim.with_details(earlier=others, ending=own), history=record.history)

@@ -17,7 +17,7 @@ from gateway.messages import Answer
 LEASE_MARGIN = 5000
 """Time after `timeout` for the holder to write its outcome."""
 LEASE_LAPSED = "lease_lapsed"
-"""The one cause that no holder reports."""
+"""The cause when a lease ends without an outcome. It is computed on reading, not reported by the holder."""
 
 _draws = map(struct.Struct("8s" * 512).unpack, map(os.urandom, repeat(8 * 512)))
 new_token: Callable[[], bytes] = chain.from_iterable(_draws).__next__
@@ -73,7 +73,7 @@ class Destination(msgspec.Struct, array_like=True, frozen=True, gc=False):
 
 
 class Sender(msgspec.Struct, array_like=True, frozen=True, gc=False):
-    """Who sent a request. The two headers are the client's own word."""
+    """Who sent a request. The two headers come from the client and are not verified."""
 
     address: str = ""
     forwarded_for: bytes = b""
@@ -99,7 +99,7 @@ class Attempt(msgspec.Struct, array_like=True, frozen=True, gc=False):
 
 
 class Candidate(msgspec.Struct, array_like=True, frozen=True, gc=False):
-    """An item that the reconciler found but could not be sure of, as the answer that it would make."""
+    """An item that the reconciler found but could not be sure of, as the response that it would become."""
 
     answer: Answer
     doubt: str
@@ -113,7 +113,7 @@ class KeptRequest(msgspec.Struct, array_like=True, frozen=True, gc=False):
 
 
 class Detail(msgspec.Struct, array_like=True, frozen=True, gc=False):
-    """What an operator or the reconciler needs. A request that completes by itself leaves none."""
+    """What an operator or the reconciler needs. It is dropped when a first attempt simply succeeds."""
 
     gateway: str = ""
     request_id: str = ""
@@ -181,7 +181,7 @@ class Record(msgspec.Struct, array_like=True, frozen=True, gc=False):
     history: tuple[Audit, ...] = ()
     field_digests: dict[str, bytes] | None = None
     alias_of: bytes = b""
-    """Set on a released record that only leads to another one."""
+    """Set on a released record that is only a pointer to another record."""
     binding: bytes = b""
     """What a retry's headers and cookies must match. Empty in a record of release 0.1, which has only `credential`."""
 

@@ -1,4 +1,4 @@
-"""Whether a request is a retry of the one that a record is about, from the same caller."""
+"""Decides whether a request is a retry of the recorded one, from the same caller."""
 
 from typing import Literal
 
@@ -11,8 +11,8 @@ from gateway.records.record import Record
 
 _MOST_NAMES = 12
 _VERIFY = (
-    "This is a refreshed credential or a stranger. A verified caller tells the two apart, "
-    "such as `caller: {ask: GET /me}` or `caller: {jwt: ...}`."
+    "The credential was refreshed, or this is a different caller. To tell which, verify callers, for example with "
+    "`caller: {ask: GET /me}` or `caller: {jwt: ...}`."
 )
 
 
@@ -25,7 +25,7 @@ class Difference(msgspec.Struct, frozen=True, gc=False):
 
 
 def difference(record: Record, identity: Identity) -> Difference | None:
-    """The caller is compared first, so that a stranger learns nothing about the request."""
+    """Compares the caller first, so that a different caller learns nothing about the recorded request."""
     if not record.binding:  # release 0.1 wrote it
         identity = identity.as_former(identity.id)
         if record.credential != identity.credential and not (record.verified and identity.verified):
@@ -53,7 +53,7 @@ def _other_caller(record: Record, identity: Identity) -> Difference | None:
         and not identity.names.excuses(label)
     ]
     if first.omits_unknown and not identity.waives_unknown:
-        # The record kept no unknown names, so they cannot be shown to match, nor to differ.
+        # The record did not keep its unknown headers and cookies, so they cannot be compared.
         labels = [label for label in labels if not label.startswith(Kind.UNKNOWN)] or ["unknown others *"]
     if not labels:
         return None
@@ -71,15 +71,15 @@ def _caller_hint(parts: list[list[str]]) -> str:
         setting = "`incidental: [{}]`".format(", ".join(f'"{name}"' if "*" in name else name for name in names))
     if Kind.ACCOUNT in kinds:
         text = "Another account or user sent this key, so the refusal is probably right."
-        risk = f" {setting} would allow it, at the risk that one account gets another's answer."
+        risk = f" {setting} would allow it, at the risk that one account gets another's response."
         return text + risk if setting and Kind.SECRET not in kinds else text
     if Kind.SECRET in kinds:
         is_signature = all("signature" in name or "hmac" in name for kind, _, name in parts if kind == Kind.SECRET)
-        risk = f" {setting} would allow it too, at the risk that a request with a false signature gets the answer."
+        risk = f" {setting} would allow it too, at the risk that a request with a false signature gets the response."
         return _VERIFY + risk if setting and is_signature else _VERIFY
     waiver = "They may change if the request has a secret or a verified caller, and its key holds a random UUID."
     allowing = f" If they do not, {setting} allows this." if setting else ""
-    return f"These names may say who is calling.{allowing} {waiver}"
+    return f"These names may identify the caller.{allowing} {waiver}"
 
 
 def _fingerprint_hint(names: list[str]) -> str:
@@ -88,5 +88,5 @@ def _fingerprint_hint(names: list[str]) -> str:
     paths = ", ".join(f'"{name}"' for name in names)
     return (
         f"`fingerprint: {{ignore: [{paths}]}}` would allow this, "
-        "at the risk that a request with other values there gets the first one's answer."
+        "at the risk that a request with other values there gets the first one's response."
     )

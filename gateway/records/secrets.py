@@ -1,4 +1,4 @@
-"""A request's query and body as a record may keep them: with whatever could be a credential taken out."""
+"""Removes anything that could be a credential from a request's query and body, before a record keeps them."""
 
 import re
 from typing import Any
@@ -11,7 +11,7 @@ from gateway.problems import Problem
 
 HIDDEN = "(hidden)"
 LARGEST_BODY = 64 << 10
-"""The record is written again for each retry and each question of the reconciler."""
+"""Small, because the record is rewritten for each retry and each lookup."""
 
 _SECRET_NAME = re.compile(
     r"(?i)auth|token|secret|pass|pwd|credential|key|sig|session|cookie|jwt|assertion|ticket|nonce|hmac|hash|csrf|saml|"
@@ -19,7 +19,7 @@ _SECRET_NAME = re.compile(
 )
 # A long run of letters and digits, or a URL with a password.
 _SECRET_VALUE = re.compile(r"[A-Za-z0-9+/]{25}|://[^/\s]*@")
-# Shorter ones would take ordinary ids too, which are what an operator looks for in a body.
+# At least 40 characters, so that ordinary ids stay visible. Operators look for those in a body.
 _TOKEN = re.compile(r"[A-Za-z0-9+/_-]{40}|\beyJ|\b[a-z]{2}_(live|test)_|://[^/\s]*@")
 
 

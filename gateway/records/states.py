@@ -20,8 +20,8 @@ from gateway.records.events import Outcome as Outcome
 from gateway.records.record import LEASE_LAPSED, LEASE_MARGIN, OPEN, Action, Candidate, Ending, Record, State
 from gateway.records.sameness import difference
 
-_OWN_RELEASE_KEPT = 55_000  # long enough to block a copy of its claim that is still on its way to the store
-_MOST_COUNTED_RETRIES = 100  # each count is a write, which a storm of retries must not keep up
+_OWN_RELEASE_KEPT = 55_000  # long enough to block a delayed copy of its own claim
+_MOST_COUNTED_RETRIES = 100  # each count is a write, so stop counting during a retry storm
 _LONGEST_LAST_WORDS = 255
 
 
@@ -59,7 +59,7 @@ class Verdict(enum.Enum):
 
 
 def current(record: Record, now: int) -> Record:
-    """The record as it stands now: nobody has to be alive to write down that a lease has lapsed."""
+    """The record at time `now`. An ended lease is computed here, so it needs no write by a gateway that has died."""
     if record.state is State.IN_PROGRESS and now >= record.lease_ends_at:
         lapsed = record.with_details(cause=LEASE_LAPSED)
         return replace(lapsed, state=TRANSITIONS[record.state][Event.LAPSE], changed_at=record.lease_ends_at)
@@ -67,7 +67,7 @@ def current(record: Record, now: int) -> Record:
 
 
 def judge(record: Record | None, now: int, identity: Identity) -> Verdict:
-    """Credential, then fingerprint, then state: a stranger learns nothing about the rest."""
+    """Checks the credential, then the fingerprint, then the state, so a different caller learns nothing else."""
     if record is None or record.state is State.RELEASED:
         return Verdict.RUN
     if differs := difference(record, identity):
@@ -100,7 +100,7 @@ def conclude(record: Record | None, claim: Record, outcome: Outcome, now: int) -
 
     An outcome that cannot be stored may still be noted in the history; `keeps` tells the two apart.
     """
-    if record is None:  # the store lost the claim, or has yet to receive it: the outcome still counts
+    if record is None:  # the store lost the claim, or has not received it yet: the outcome still counts
         record = claim
     is_running = record.state is State.IN_PROGRESS and record.attempt == claim.attempt
     if is_running and outcome.event is Event.SUCCESS and not (record.history or record.details.earlier):
@@ -115,7 +115,7 @@ def conclude(record: Record | None, claim: Record, outcome: Outcome, now: int) -
     if not contradiction or claim.is_shadowed or history.has_contradiction(record, claim.attempt):
         return concluded
     record = history.audited(concluded or record, now, Action.CONTRADICTION, "backend", contradiction, claim.attempt)
-    if not record.hold:  # the route has chosen a duplicate over a loss
+    if not record.hold:  # `on_unknown: retry` accepts duplicates, so no operator is needed
         return record
     effect = contradiction if outcome.shows_effect else record.details.effect
     return record.with_details(contradiction=contradiction, effect=effect)
@@ -141,7 +141,7 @@ def adopt(record: Record | None, claim: Record, outcome: Outcome, identity: Iden
 
 
 def pointer(record: Record | None, claim: Record, id: bytes) -> Record | None:
-    """What a delivery's id names, so that it leads to the record `id`. It never replaces a real record."""
+    """A record under a delivery's id that points to the record `id`. It never replaces a real record."""
     if record and not record.alias_of:
         return None
     bare = replace(claim, changed_at=0, detail=None, notes=None, history=(), field_digests=None)
@@ -154,7 +154,7 @@ def count_retry(record: Record, now: int = 0) -> Record | None:
 
 
 def retention(record: Record, now: int) -> tuple[bool, int]:
-    """Whether it is indexed; and the milliseconds until it needs an operator if so, or else until it expires."""
+    """Returns (True, milliseconds until it needs an operator) if indexed, or (False, milliseconds until it expires)."""
     claimed_at, changed_at = record.claimed_at or now, record.changed_at or now
     if record.state in OPEN:
         lease_left = claimed_at + record.timeout + LEASE_MARGIN - now
@@ -165,7 +165,7 @@ def retention(record: Record, now: int) -> tuple[bool, int]:
         return True, changed_at - now
     if record.state is not State.RELEASED or record.alias_of:
         return False, max(1, changed_at + record.ttl - now)
-    if record.history:  # the audit trail stays, and so does the token that a late answer is known by
+    if record.history:  # keep the audit trail, and the attempt token that identifies a late response
         return False, max(1, changed_at + max(record.ttl, record.timeout + record.late) - now)
     return False, _OWN_RELEASE_KEPT
 
@@ -184,13 +184,13 @@ def release(record: Record, now: int, decision: Decision) -> Record:
 
 
 def release_as_absent(record: Record, now: int, decision: Decision, lookup: Lookup) -> Record:
-    """The reconciler's question was answered with "there is no such thing"."""
+    """Releases the key, because the reconciler's lookup showed that the request had no effect."""
     conditions.require(record, decision, conditions.against_absence(record, lookup))
     return release(record, now, decision)
 
 
 def note_lookup(record: Record, result: str) -> Record:
-    """No later result takes back what an earlier one showed."""
+    """Notes a lookup's result. Evidence of an effect from an earlier lookup is kept."""
     return record.with_details(last_ask=result, effect=conditions.sign_of_effect(record))
 
 
@@ -226,7 +226,7 @@ def redact(record: Record, now: int, decision: Decision) -> Record:
     """Forgets the answer, the notes and what is known of the client. The state stays."""
     redacted = _audited(record, now, Action.REDACT, decision)
     if record.state in OPEN:
-        raise Refused("wrong_state", f"the record is {record.state.label} and has no answer yet; settle it first")
+        raise Refused("wrong_state", f"the record is {record.state.label} and has no response yet; settle it first")
     redacted = redacted.with_details(parameters=None, public_host=None, sender=None, query="", last_words="")
     return replace(redacted, answer=None, notes=None, field_digests=None)
 
@@ -238,7 +238,7 @@ def view(record: Record, now: int, decision: Decision) -> Record:
 def _with_outcome(record: Record, outcome: Outcome, now: int) -> Record | None:
     event, effect = outcome.event, record.details.effect
     if event is Event.LOST and outcome.shows_effect:
-        event, effect = Event.EFFECT_SEEN, effect or f"the backend began to answer {outcome.status}"
+        event, effect = Event.EFFECT_SEEN, effect or f"the backend began a response with status {outcome.status}"
     elif effect and event in (Event.DECLINED, Event.NOT_SENT):  # this attempt did nothing, but the key has been used
         event = Event.EFFECT_SEEN
     if (state := TRANSITIONS[record.state].get(event)) is None:
@@ -276,7 +276,7 @@ def _contradiction(record: Record, claim: Record, outcome: Outcome) -> str:
 
 
 def _said(outcome: Outcome) -> str:
-    return f"was answered {outcome.status}" if outcome.status else "was never sent"
+    return f"got status {outcome.status}" if outcome.status else "was never sent"
 
 
 def _decided(record: Record, now: int, event: Event, action: Action, decision: Decision) -> Record:

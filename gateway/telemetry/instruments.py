@@ -23,7 +23,7 @@ class Series:
         self._start = _line_start(name, labels)
 
     def take(self) -> list[float]:
-        """In a worker: what the supervisor has yet to hear."""
+        """In a worker: returns what has not yet been sent to the supervisor."""
         taken, self.value = self.value, 0
         return [taken]
 
@@ -31,7 +31,7 @@ class Series:
         self.value += taken[0]
 
     def forget(self, worker: int) -> None:
-        """The worker has ended. What it counted stays counted."""
+        """Called when a worker has exited. Counters keep what it counted."""
 
     def text(self) -> str:
         return f"{self._start}{self.value}\n"
@@ -115,7 +115,7 @@ class Metric(Generic[S]):
         self._make = make
 
     def labels(self, *values: str) -> S:
-        """A series is shown from its first mention on, with the value 0."""
+        """Returns the series, and creates it with the value 0 on first use."""
         if (series := self.series.get(values)) is None:
             labels = [f'{name}="{_escape(value)}"' for name, value in zip(self.label_names, values, strict=True)]
             series = self.series[values] = self._make(self._name, labels)
@@ -135,7 +135,7 @@ class Registry:
         return self._add("counter", name, text, labels, Count)
 
     def gauge(self, name: str, text: str, *labels: str, combine: Callable[[list[float]], float] = sum) -> Metric[Level]:
-        """`combine` makes one value of those of all processes."""
+        """`combine` merges the values of all processes into one."""
         return self._add("gauge", name, text, labels, lambda name, labels: Level(name, labels, combine))
 
     def histogram(self, name: str, text: str, *labels: str, bounds: Sequence[float]) -> Metric[Distribution]:

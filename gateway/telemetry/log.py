@@ -59,7 +59,7 @@ def event(name: str, level: str = "info", /, **fields: Any) -> None:
 
 
 def failure(where: str, error: BaseException) -> None:
-    """A fault of our own. The error's message is left out, as it could quote a request."""
+    """Logs a bug in the gateway. The error's message is left out, as it could quote a request."""
     frames = [
         f"{os.path.basename(frame.filename)}:{frame.lineno}" for frame in traceback.extract_tb(error.__traceback__)
     ]
@@ -115,7 +115,7 @@ def _text(fields: Any) -> str:
 
 
 def _word(value: object) -> str:
-    """Anything but a plain word is quoted, so that text from a request cannot forge a line or drive the terminal."""
+    """Quotes anything but a plain word, so that text from a request cannot forge a line or control the terminal."""
     text = str(value)
     return text if re.fullmatch(r"[!#-<>-~]+", text) else ascii(value)
 

@@ -35,16 +35,16 @@ OVERHEAD = histogram(
     "idemgw_overhead_seconds", "Time that a guarded request spends in the gateway and the store.", bounds=_QUICK
 ).labels()
 BACKEND = histogram(
-    "idemgw_backend_seconds", "Time that the backend takes over a guarded request.", "route", bounds=_SLOW
+    "idemgw_backend_seconds", "Time that the backend takes for a guarded request.", "route", bounds=_SLOW
 )
 BACKEND_FAILING = gauge(
     "idemgw_backend_failing", "1 while new keys are refused because the backend fails.", "upstream", combine=max
 )
-STORED = histogram("idemgw_stored_bytes", "Size of records that hold an answer.", bounds=_SIZES).labels()
+STORED = histogram("idemgw_stored_bytes", "Size of records that hold a response.", bounds=_SIZES).labels()
 
 IN_FLIGHT = gauge("idemgw_in_flight_requests", "Requests being handled.", "kind")
 WAITERS = gauge("idemgw_waiting_requests", "Duplicates waiting for a running request.").labels()
-LATE_CALLS = gauge("idemgw_late_calls", "Calls past `timeout` whose answer the gateway still waits for.").labels()
+LATE_CALLS = gauge("idemgw_late_calls", "Timed-out requests whose response the gateway still waits for.").labels()
 BUFFERED = gauge("idemgw_buffered_bytes", "Bodies held in memory.").labels()
 SPOOLED = gauge("idemgw_spooled_bytes", "Request bodies held in temporary files.").labels()
 CONNECTIONS = gauge("idemgw_client_connections", "Open client connections.").labels()
@@ -56,12 +56,12 @@ UNKNOWN_AGE = gauge(
     "idemgw_unknown_oldest_age_seconds",
     "How long the oldest unknown record has waited. Each gateway reports the whole namespace.",
 ).labels()
-LATE_ANSWERS = counter("idemgw_late_answers_total", "Answers that came after the timeout.", "route")
+LATE_ANSWERS = counter("idemgw_late_answers_total", "Responses that came after the timeout.", "route")
 AFTER_RELEASE = counter(
-    "idemgw_answers_after_release_total", "Answers to attempts that had been released or superseded."
+    "idemgw_answers_after_release_total", "Responses to attempts that had been released or replaced."
 ).labels()
 RECONCILIATIONS = counter(
-    "idemgw_reconciliations_total", "Questions to the backend about unknown outcomes.", "route", "result"
+    "idemgw_reconciliations_total", "Lookups of unknown outcomes in the backend.", "route", "result"
 )
 RECORD_ACTIONS = counter("idemgw_record_actions_total", "Audited actions on records through this gateway.", "action")
 
@@ -69,8 +69,8 @@ STORE_SECONDS = histogram(
     "idemgw_store_seconds", "Round trips to the store; each may carry many operations.", bounds=_QUICK
 ).labels()
 STORE_ERRORS = counter("idemgw_store_errors_total", "Store operations that failed or were refused.", "operation")
-STORE_UP = gauge("idemgw_store_up", "1 if the store answers.").labels()
-STORE_ACCEPTING = gauge("idemgw_store_accepting_claims", "1 if the store is fit to take new keys.").labels()
+STORE_UP = gauge("idemgw_store_up", "1 if the store responds.").labels()
+STORE_ACCEPTING = gauge("idemgw_store_accepting_claims", "1 if the store can accept new keys.").labels()
 STORE_WARNINGS = gauge("idemgw_store_warning", "1 if a check of the store has found a risk or a fault.", "topic")
 STORE_LOSSES = counter(
     "idemgw_store_data_losses_total", "Times that the store was found to have lost records."
@@ -101,7 +101,7 @@ def requests_by_decision() -> dict[str, int]:
 
 
 def start() -> None:
-    """A series that appears only with its first event would hide that event from `increase`."""
+    """Creates series up front, because Prometheus' `increase` misses the event that creates a series."""
     BUILD.labels(__version__, platform.python_version()).set(1)
     for result in ("applied", "refused"):
         RELOADS.labels(result)

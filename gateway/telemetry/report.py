@@ -12,7 +12,7 @@ from gateway.telemetry import log, metrics
 
 _TRACEPARENT = re.compile(rb"(?!ff)[0-9a-f]{2}-(?!0{32})([0-9a-f]{32})-(?!0{16})([0-9a-f]{16})-[0-9a-f]{2}")
 _WARNINGS = frozenset(["outcome_unknown", "store_unavailable", "upstream_unavailable", "overloaded"])
-# These exist from the start: `increase` does not see the event that a series appears with, and alerts rest on them.
+# These series exist from the start. Alerts use `increase`, which misses the event that creates a series.
 _EXPECTED = ("executed", "replayed", "key_missing", "key_invalid", "key_reused", "credential_changed", *_WARNINGS)
 
 
@@ -33,7 +33,7 @@ class Report(msgspec.Struct, omit_defaults=True, gc=False):
     duration_ms: float = 0
     backend_ms: float = 0
     waited_ms: float = 0
-    """For the client's body, or for the request that this one duplicates."""
+    """Time spent waiting for the client's body, or for the first request with this key."""
     state: str = ""
     cause: str = ""
     hint: str = ""
@@ -42,9 +42,9 @@ class Report(msgspec.Struct, omit_defaults=True, gc=False):
     stored_status: int = 0
     """In shadow mode, the status of the answer that the record has."""
     waived: str = ""
-    """The refusal that the route's settings let through unguarded."""
+    """The error that was not sent, because the route's settings forward such a request unguarded."""
     timeout_ms: int = 0
-    """The route's, if the call took longer."""
+    """The route's `timeout`, if the request exceeded it."""
     client: str = ""
     user_agent: str = ""
     differs: list[str] | None = None
@@ -116,7 +116,7 @@ class Reporter:
 
 
 def _name_sender(report: Report, request: Request) -> None:
-    """Enough to find the program that has to change. Both values are its own word."""
+    """Adds the client's address and user agent, to help find the program that sent the request. Neither is verified."""
     named = request.fields.get(b"x-forwarded-for", b"").replace(REPEAT, b",").partition(b",")[0].strip()
     report.client = named[:64].decode("latin-1") or request.peer
     report.user_agent = request.fields.get(b"user-agent", b"")[:200].decode("latin-1")

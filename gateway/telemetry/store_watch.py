@@ -10,7 +10,7 @@ class StoreTimer(Observer):
 
 
 class StoreWatch(StoreTimer):
-    """Every process looks after its own connection, but only one of them speaks for the store."""
+    """Reports the store's health. Every process checks its own connection, but only the supervisor reports."""
 
     def __init__(self) -> None:
         self._concerns: set[Finding] = set()

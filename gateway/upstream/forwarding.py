@@ -1,4 +1,4 @@
-"""The head of a request as the backend gets it. Nothing that is added contradicts what a proxy in front has said."""
+"""Builds the request head for the backend. Added headers never contradict those from a proxy in front."""
 
 import re
 from collections.abc import Sequence
@@ -39,7 +39,7 @@ def forwarded_head(request: Request, added: bytes, *, default_host: bytes, via: 
 
 
 def forwards_left(request: Request) -> int | None:
-    """RFC 9110 section 7.6.2. At 0, the gateway answers by itself."""
+    """The value of Max-Forwards (RFC 9110 section 7.6.2). At 0, the gateway responds itself."""
     value = request.fields.get(b"max-forwards", b"") if request.method in ("OPTIONS", "TRACE") else b""
     return int(value) if value.isdigit() and len(value) < 10 else None
 

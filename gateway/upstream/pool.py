@@ -42,7 +42,7 @@ class Upstream:
         """With `body` None, the caller writes it. Raises NotSent; once this returns, the backend may have acted."""
         head = forwarded_head(request, added, default_host=self._authority, via=self._via)
         reuse = reuse and not request.signs_in_connection
-        await asyncio.sleep(0)  # other requests get ready meanwhile, and writes cost less back to back
+        await asyncio.sleep(0)  # let other requests catch up, because writes cost less back to back
         connection = (reuse and self.idle_connection()) or await self.connect(deadline)
         exchange = Exchange(
             channel=connection.channel,
@@ -67,7 +67,7 @@ class Upstream:
         method: str = "GET",
         body: bytes = b"",
     ) -> Answer:
-        """A question of the gateway's own. Raises NotSent or Lost."""
+        """Sends one of the gateway's own requests, such as a lookup or a probe. Raises NotSent or Lost."""
         deadline = time.monotonic() + seconds
         length = b"Content-Length: %d\r\n" % len(body) if method == "POST" else b""
         exchange = await self.send(make_request(method, target, headers, peer, scheme), length, body, deadline)

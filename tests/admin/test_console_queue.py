@@ -160,7 +160,7 @@ def test_an_empty_filter_does_not_say_that_the_queue_is_empty(console, gateway, 
 
 def test_a_contradiction_at_the_end_of_a_long_queue_comes_first(console, gateway, route):
     fill_queue(gateway, route, 110)
-    detail = Detail(contradiction="the attempt was answered 201, after its key was released")
+    detail = Detail(contradiction="the attempt got status 201, after its key was released")
     plant(gateway, [old_record(route, 1, State.COMPLETED, detail=detail, status=201)])
     console.sign_in(gateway, list="in_progress")
     expect(console["#contradictions"]).to_contain_text("1 record has a contradicting response")

@@ -69,7 +69,7 @@ def test_the_history_has_every_attempt_and_a_contradiction_stands_out(console, g
         "Released by.*INC-2",
         "Attempt 2 started",
         "It completed",
-        "Contradicting response from backendAn earlier attempt was answered 201.*attempt 1",
+        "Contradicting response from backendAn earlier attempt got status 201.*attempt 1",
     ]
     expect(console[".history li"]).to_have_text([re.compile(step) for step in steps])
     expect(console["#record .notice.contradicted"]).to_be_in_viewport()
@@ -174,7 +174,7 @@ def test_an_action_never_moves_to_a_newer_attempt_unseen(console, gateway, backe
     run_again()
     expect(console[".history"]).to_contain_text("Attempt 2 started")  # behind the dialog
     console.confirm("Release key", agree=True)
-    expect(console["#record-result"]).to_contain_text("Not done. The record is on another attempt")
+    expect(console["#record-result"]).to_contain_text("Not done. The record is now on a different attempt")
     assert api.show(id).json["state"] == "unknown"
 
     expect(console.button("Release…")).to_be_visible()

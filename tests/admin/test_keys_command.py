@@ -263,7 +263,7 @@ def embedded(start_shared_gateway, backend):
         ("resolve ID --status 204 --reason r -H Location", "Name: value"),
         ("release ID --reason \udcff", "not valid UTF-8"),
         ("release ID --reason \x9b2J", "control character"),
-        ("release ID --reason r --attempt 00", "another attempt"),
+        ("release ID --reason r --attempt 00", "a different attempt"),
         ("release ID --reason r --route pay", "selects many"),
         ("release --reason r --yes", "give ID or --key"),
         ("release --reason r --yes --route= --since 9h", "--route is empty"),

@@ -66,7 +66,7 @@ def test_a_refusal_names_the_overrides_that_lift_it(gateway, api, backend, key):
     id = lose(gateway, "/pay", key)
     record, refusal = api.show(id).json, api.act("release", id, force=True).json
 
-    assert record["evidence"] == "the backend began to answer 201"
+    assert record["evidence"] == "the backend began a response with status 201"
     assert record["offers"]["release"]["overrides"] == ["force", "despite_evidence"]
     assert refusal["overrides"] == {"despite_evidence": True, "attempt": record["attempt"]}
     assert api.act("release", id, force=True, **refusal["overrides"]).json["state"] == "released"
@@ -149,7 +149,9 @@ def test_all_that_match_are_previewed_and_released_with_one_reason(gateway, api,
     lost = plant(gateway, [old_record(f"{key}{number}", route=key) for number in range(1100)])
     others = [
         old_record(key + "running", 1, route=key),
-        old_record(key + "acted", route=key, detail=Detail(cause="cut", effect="the backend began to answer 201")),
+        old_record(
+            key + "acted", route=key, detail=Detail(cause="cut", effect="the backend began a response with status 201")
+        ),
         old_record(key + "failed", state=State.FAILED, route=key),
     ]
     spared = plant(gateway, others)

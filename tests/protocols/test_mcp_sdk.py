@@ -191,7 +191,7 @@ async def test_a_call_in_a_session_that_has_ended_does_not_use_up_its_key(gatewa
 async def test_a_result_that_is_fetched_with_a_get_reaches_the_first_caller_and_is_not_run_again(gateway, app, key):
     async with connect(gateway, "/events", SESSIONS) as client:
         assert (await call(client, key, "polled_refund")).startswith(key)
-        with pytest.raises(MCPError, match="holds no response"):
+        with pytest.raises(MCPError, match="has no JSON-RPC result"):
             await call(client, key, "polled_refund")
     assert app.effects(key) == 1
 

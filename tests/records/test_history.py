@@ -106,7 +106,7 @@ def test_each_new_piece_of_evidence_is_in_the_history_once(desk):
         desk.look_up().answer({"data": [{"key": "k"}] * 2})
 
     assert [entry.why for entry in desk.record.history] == ["2 items match `same`"]
-    assert desk.view.evidence == "the backend began to answer 201"
+    assert desk.view.evidence == "the backend began a response with status 201"
 
 
 def test_a_plain_success_stores_no_details(desk):
@@ -138,12 +138,12 @@ def resolve(status):
 @pytest.mark.parametrize(
     ("decide", "outcome", "state", "words"),
     [
-        (release_and_retry, answered(201), "completed", "an earlier attempt was answered 201"),
+        (release_and_retry, answered(201), "completed", "an earlier attempt got status 201"),
         (lambda desk: desk.keys(*RELEASE), answered(201), "completed", "after its key was released"),
-        (lambda desk: desk.keys(*RELEASE), Outcome(Event.LOST, 200, cause="cut"), "unknown", "answered 200"),
-        (resolve(500), answered(201), "failed", "answered 201, after it was resolved as 500"),
-        (resolve(201), answered(402), "completed", "answered 402, after it was resolved as 201"),
-        (resolve(201), DECLINED, "completed", "answered 429, after it was resolved as 201"),
+        (lambda desk: desk.keys(*RELEASE), Outcome(Event.LOST, 200, cause="cut"), "unknown", "got status 200"),
+        (resolve(500), answered(201), "failed", "got status 201, after it was resolved as 500"),
+        (resolve(201), answered(402), "completed", "got status 402, after it was resolved as 201"),
+        (resolve(201), DECLINED, "completed", "got status 429, after it was resolved as 201"),
         (resolve(201), answered(200), "completed", None),
         (release_and_retry, DECLINED, "completed", None),
         (release_and_retry, LOST, "completed", None),
