@@ -30,7 +30,7 @@ _USUAL = {
     (State.IN_PROGRESS, Event.SUCCESS): "success",
     (State.IN_PROGRESS, Event.ERROR): "error",
     (State.IN_PROGRESS, Event.NOT_SENT): "not sent",
-    (State.IN_PROGRESS, Event.LOST): "answer lost",
+    (State.IN_PROGRESS, Event.LOST): "response lost",
     (State.UNKNOWN, Event.RESOLVE_SUCCESS): "resolve",
     (State.UNKNOWN, Event.RELEASE): "release",
 }
