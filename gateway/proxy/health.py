@@ -70,6 +70,7 @@ class Health:
         for successor in successors:
             if self.is_doubted and successor.origin == self.origin:
                 successor.lost(self._host or self._lost_host)
+        self._probe = None  # a request that is still running must not start the probes again
         if self._probing:
             self._probing.cancel()
         self._gauge.set(0)

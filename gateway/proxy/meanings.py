@@ -46,31 +46,36 @@ BUILT_IN = (
         cause="proxy_lost_it",
         header=b"proxy-status: %b(?!%b).*" % (_UP_TO_AN_ERROR, _BEFORE_SENDING),
     ),
-    _row(
-        _RELEASED,
-        *_ERRORS,
-        cause="proxy_sent_nothing",
-        header=b"proxy-status: %b%b.*" % (_UP_TO_AN_ERROR, _BEFORE_SENDING),
-    ),
     # The pages below hold only for a proxy that does not itself retry a request that it has sent: see docs/outages.md.
     # Envoy, source/common/router/router.cc. After a retry it writes "retried and the latest reset reason" instead.
     # The plain "connection failure" of older versions is left out, since some of them do not mention a retry.
     _row(_RELEASED, 503, cause="proxy_sent_nothing", page=b"no healthy upstream"),
     _row(
         _RELEASED,
+        502,
         503,
         cause="proxy_sent_nothing",
         page=_ENVOY_RESET
         + rb"reset reason: (?:(?:remote|local) connection failure|connection timeout|overflow)(?:,.*)?",
     ),
     # Envoy can be set to wrap its text in JSON, so the two rows that hold a key look for it anywhere in the body.
-    _row(_UNKNOWN, 503, cause="proxy_lost_it", page=b".*%b.*" % _ENVOY_RESET),
-    # Envoy, source/common/http/conn_manager_impl.cc. These timeouts can also fire while it waits for the backend.
+    _row(_UNKNOWN, 502, 503, 504, cause="proxy_lost_it", page=b".*%b.*" % _ENVOY_RESET),
+    # Envoy, source/common/http/conn_manager_impl.cc and router.cc. These timeouts can follow a sent request.
     _row(
         _UNKNOWN,
         408,
+        504,
         cause="proxy_lost_it",
-        page=b".*(?:stream timeout|downstream duration timeout|upstream max stream duration reached).*",
+        page=b".*(?:stream timeout|downstream duration timeout|upstream request timeout"
+        b"|upstream max stream duration reached).*",
+    ),
+    # This comes after Envoy's pages, because Envoy also reports `connection_timeout` for a request that it has sent:
+    # source/common/stream_info/utility.cc. It can be set to take the status from that error too, hence 502 and 504.
+    _row(
+        _RELEASED,
+        *_ERRORS,
+        cause="proxy_sent_nothing",
+        header=b"proxy-status: %b%b.*" % (_UP_TO_AN_ERROR, _BEFORE_SENDING),
     ),
     # nginx, src/http/ngx_http_special_response.c. Its own 503 comes from a limit or `return`, before any proxying.
     _row(

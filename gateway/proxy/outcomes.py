@@ -42,6 +42,8 @@ class Outcomes:
         for meaning in [*map(_from_setting, route.outcomes), *middle, Meaning(route.unknown_on, Event.LOST)]:
             for status in meaning.statuses:
                 self._by_status[status].append(meaning)
+        keeping = [rule for rule in route.outcomes if rule.means != "released" and (rule.text or rule.json_path)]
+        self._kept_by_body = {status for rule in keeping for status in rule.status}
 
     def of_answer(self, head: ResponseHead, answer: Answer | None) -> Outcome:
         """`answer` is None if it was too large to read as a whole."""
@@ -53,6 +55,8 @@ class Outcomes:
                 event, cause = meaning.event, meaning.cause or f"status_{status}"
             elif ruling := self._ruling(head, body):
                 event, cause = _EVENTS[ruling.means], ruling.cause
+            if event is Event.DECLINED and body is None and status in self._kept_by_body:
+                event = Event.LOST  # a rule that keeps the key might have matched, if the body could be examined
             if event is Event.LOST:
                 return Outcome(event, status, cause=cause, fully_sent=True, last_words=self._words(body or b""))
             if event is Event.DECLINED:

@@ -10,7 +10,7 @@ import time
 
 import pytest
 
-from tests.support import Backend, answer, eventually, hang_up, in_background, proxies, stall
+from tests.support import Backend, Gate, answer, eventually, hang_up, in_background, proxies, stall
 from tests.support.program import serving
 from tests.support.steps import reload
 
@@ -64,6 +64,18 @@ def test_a_reload_does_not_forget_that_the_backend_is_failing(start_gateway, app
     assert "upstream_unavailable" in codes, "the other one may be a trial"
     app.health = answer()
     eventually(lambda: gateway.metric(FAILING) == 0)
+
+
+def test_a_backend_that_a_reload_has_replaced_is_not_probed(start_gateway, app, backend):
+    gateway, app.health = start_gateway({"upstream": app.url}), answer(502)
+    app.on("running", gate := Gate(then=hang_up))
+    running = in_background(gateway.post, "/pay", "running")
+    gate.wait_for_call()
+    reload(gateway, {"upstream": backend.url})
+    gate.open()
+    assert running.result().code == "outcome_unknown"
+    assert gateway.post("/pay", "next").status == 201
+    assert (gateway.metric(FAILING), app.probes) == (0, [])
 
 
 def test_one_caller_that_keeps_crashing_the_backend_shuts_nobody_out(start_gateway, app):

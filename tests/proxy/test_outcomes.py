@@ -22,8 +22,10 @@ RULES = """
 - {status: 400, text: CSRF token, is: released}
 - {status: 503, header: {X-Maintenance: "1"}, is: released}
 - {status: [307, 429], header: {X-Acted: maybe}, is: unknown}
+- {status: 403, text: after payment, is: failed}
 """
 ENVOY = b"upstream connect error or disconnect/reset before headers. "
+TIMED_OUT, REFUSED = (f"Proxy-Status: envoy; error=connection_{how}" for how in ("timeout", "refused"))
 
 
 def route(tmp_path, settings):
@@ -67,6 +69,12 @@ def meaning(outcomes, status, header, body):
         (503, "", ENVOY + b"reset reason: connection failure", UNKNOWN),
         (503, "Retry-After: 1", b'{"message":"%breset reason: remote reset"}' % ENVOY, UNKNOWN),
         (408, "", b"stream timeout", UNKNOWN),
+        *((status, TIMED_OUT, ENVOY + b"reset reason: local reset", UNKNOWN) for status in (503, 504)),
+        *((status, TIMED_OUT, b"downstream duration timeout", UNKNOWN) for status in (408, 504)),
+        (504, TIMED_OUT, b"upstream request timeout", UNKNOWN),
+        (504, TIMED_OUT, b"", RELEASED),
+        (502, REFUSED, ENVOY + b"retried and the latest reset reason: remote connection failure", UNKNOWN),
+        (502, REFUSED, ENVOY + b"reset reason: remote connection failure", RELEASED),
         (408, "", b'{"code":408,"message":"downstream duration timeout"}', UNKNOWN),
         (503, "", b"no available server\n", RELEASED),
         (200, "", b'{"errors": [{"code": "BUSY"}]}', RELEASED),
@@ -76,6 +84,10 @@ def meaning(outcomes, status, header, body):
         (200, "", b"BUSY", COMPLETED),
         (400, "", b"<p>CSRF token missing</p>", RELEASED),
         pytest.param(400, "", b"CSRF token" + bytes(200_000), FAILED, id="too large to examine"),
+        (403, "", b"refused after payment", FAILED),
+        (403, "", b"refused", RELEASED),
+        pytest.param(403, "", b"after payment" + bytes(200_000), UNKNOWN, id="too large to rule out an effect"),
+        pytest.param(503, "Retry-After: 1", bytes(200_000), RELEASED, id="a large maintenance page"),
         (503, "x-maintenance: 1", b"", RELEASED),
         (503, "X-Maintenance: 10", b"", FAILED),
         *((status, "X-Acted: maybe", b"", UNKNOWN) for status in (307, 429)),
