@@ -23,11 +23,11 @@ from gateway.proxy.passthrough import forward
 from gateway.proxy.plan import OBSTACLES, Plan
 from gateway.proxy.recording import Recording
 from gateway.proxy.workload import Workload
-from gateway.records import Record, states
+from gateway.records import Record, State, states
 from gateway.records.codec import Unreadable
 from gateway.records.record import new_token
 from gateway.records.sameness import difference
-from gateway.records.states import Event, Refused
+from gateway.records.states import Event, Refused, Verdict
 from gateway.routes import Match
 from gateway.store import StoreError
 from gateway.telemetry import metrics
@@ -130,6 +130,8 @@ class _Observer:
         if differs := difference(existing.record, identity):
             report.differs, report.hint = differs.names, differs.hint
         outcome = await self.recording.outcome
+        if existing.verdict is Verdict.REPLAY and existing.record.state is State.FAILED:
+            report.cause = "retry_succeeded" if outcome.event is Event.SUCCESS else ""  # a failure can be a 200
         if not differs:
             with contextlib.suppress(StoreError, Unreadable, Refused):
                 await self._ledger.change(

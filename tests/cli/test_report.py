@@ -54,8 +54,8 @@ def summary(run):
         (line("replayed", stored_status=201), None, True),
         (line("replayed", stored_status=500, status=500), None, True),
         (line("in_progress"), None, True),
-        (line("replayed", stored_status=500), "success_blocked", False),
-        (line("replayed", stored_status=409, status=303), "success_blocked", False),
+        (line("replayed", stored_status=500, cause="retry_succeeded"), "success_blocked", False),
+        (line("replayed", stored_status=200, status=200, cause="retry_succeeded"), "success_blocked", False),
         (line("outcome_unknown", cause="timeout"), "timeout", False),
         (line("outcome_unknown", cause="reset"), "lost", True),
         (line("outcome_unknown"), "held", True),
@@ -72,11 +72,25 @@ def summary(run):
     ],
 )
 def test_each_line_gets_its_finding_and_the_exit_status_follows(run, logged, kind, is_safe):
-    done = run([logged], "--json")
+    done = run([logged, line()], "--json")
     [route] = json.loads(done.stdout)["routes"]
     assert [finding["kind"] for finding in route["findings"]] == ([kind] if kind else [])
     assert (route["safe"], done.exit_code) == (is_safe, 0 if is_safe else 1)
-    assert run([logged], "--strict").exit_code == (1 if kind else 0)
+    assert run([logged, line()], "--strict").exit_code == (1 if kind else 0)
+
+
+@pytest.mark.parametrize("code", ["upstream_unavailable", "store_unavailable", "outcome_unknown", "a_later_code"])
+def test_a_route_where_most_requests_would_fail_is_not_safe(run, code):
+    done = run([line(), *[line("passed")] * 9, *[line(code, cause="GET /me returned 500")] * 2])
+    assert (done.exit_code, "outnumber" in done.stdout) == (1, True)
+
+
+def test_a_file_that_cannot_be_understood_is_not_left_out_of_the_verdict(run, tmp_path):
+    (tmp_path / "windows.log").write_text(line("key_reused"), "utf-16")
+    (tmp_path / "rotated.log").touch()
+    assert run([line()], tmp_path / "rotated.log").exit_code == 0
+    done = run([line()], tmp_path / "windows.log")
+    assert (done.exit_code, "windows.log has no line" in done.stderr) == (2, True)
 
 
 def test_a_share_of_harm_can_be_tolerated(run):
@@ -93,7 +107,7 @@ def test_the_printed_suggestion_can_be_pasted_as_yaml(run):
 def test_the_text_names_statuses_fields_and_clients(run):
     shown = run(
         [
-            line("replayed", stored_status=503),
+            line("replayed", stored_status=503, cause="retry_succeeded"),
             line("key_reused", differs=["$.amount", "query page"]),
             line("key_missing", client="10.0.0.7", user_agent="okhttp/4"),
             enforced("passed", waived="request_too_large"),

@@ -23,6 +23,7 @@ def config(backend):
         {"match": "POST /small", "max_request": 10, "max_response": 10},
         {"match": "POST /optional", "required": False},
         {"match": "POST /tenant", "caller": {"header": "X-Tenant-Id"}},
+        {"match": "POST /always-200", "outcomes": [{"status": 200, "text": "error", "is": "failed"}]},
         {"match": "POST /hook", "webhook": "github", "secret": SECRET},
     ]
     return lambda mode, **top: {"upstream": backend.url, "defaults": {"mode": mode}, "routes": routes, **top}
@@ -105,6 +106,11 @@ def test_a_duplicate_does_not_wait_for_the_first(gateway, enforcing, backend, ke
     gateway.wait_for_log(key=key, would_be=would_be)
     assert enforcing.post(target, key).replayed
     assert backend.effects(key) == 2
+
+
+def test_a_retry_that_succeeds_after_a_failure_is_marked_whatever_the_statuses(observe, backend, key):
+    backend.on(key, answer(200, "error"), answer(200, "error"), answer(200, "paid"))
+    assert [observe("/always-200").get("cause") for _ in range(4)] == [None, None, "retry_succeeded", None]
 
 
 def test_the_fields_that_differ_are_named_and_their_values_are_not(gateway, observe):

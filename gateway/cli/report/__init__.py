@@ -15,7 +15,7 @@ _NO_VERDICT = 2
 
 
 def report(
-    files: Annotated[list[Path], typer.Argument(metavar="FILE...", help="JSON logs, plain or gzip. Use - for stdin.")],
+    files: Annotated[list[Path], typer.Argument(metavar="FILE", hidden=True)],  # or the help shows `<list[Path]>`
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
     html: Annotated[Path | None, typer.Option(metavar="FILE", help="Also write an HTML page with charts.")] = None,
     tolerate: Annotated[
@@ -24,7 +24,10 @@ def report(
     ] = 0,
     strict: Annotated[bool, typer.Option("--strict", help="Exit with status 1 on warnings too.")] = False,
 ) -> None:
-    """Read the gateway's logs and say whether each route is safe to enforce. Exits with status 1 if one is not."""
+    """Read the gateway's logs and say whether each route is safe to enforce. Exits with status 1 if one is not.
+
+    Each FILE is a JSON log, plain or gzip. Use - for stdin.
+    """
     import msgspec
 
     from gateway.cli.report import page, text

@@ -1,5 +1,6 @@
 """What can happen to a request, and what that means for enforcing."""
 
+from collections import Counter
 from typing import Literal, NamedTuple
 
 from gateway.cli.report.reading import Line
@@ -76,6 +77,15 @@ KINDS = {
 _TEMPORARY = ("store_unavailable", "upstream_unavailable", "overloaded", "request_timeout")
 
 
+def judged(name: str, counts: Counter[str]) -> Kind:
+    """Outages are only warnings. But errors that outnumber the good requests point to a setting, such as `caller`."""
+    kind = KINDS[name]
+    if name in ("lost", "unavailable", "other") and counts[name] > counts["first"] + counts["duplicate"]:
+        advice = "These outnumber the requests that went well. Fix the cause, and collect new logs."
+        return kind._replace(level="blocker", advice=advice)
+    return kind
+
+
 def kind_of(line: Line) -> str:
     """For a request line, in either mode."""
     outcome = line.would_be or line.decision
@@ -85,7 +95,7 @@ def kind_of(line: Line) -> str:
         if line.would_be == "replayed" and not line.stored_status:
             return "unchecked"
         if line.would_be:
-            return "success_blocked" if line.stored_status >= 400 > line.status > 0 else "duplicate"
+            return "success_blocked" if line.cause == "retry_succeeded" else "duplicate"
         return "failure_replayed" if outcome == "replayed" and line.status >= 500 else "duplicate"
     if outcome == "outcome_unknown":
         was_sent = line.cause if line.would_be else line.backend_ms

@@ -55,14 +55,22 @@ def read_lines(files: Sequence[Path]) -> Iterator[Line | None]:
     with Progress(*columns, console=console, transient=True, disable=not console.is_terminal) as progress:
         task = progress.add_task("", total=_total_size(files))
         for file in files:
+            were_read: set[bool] = set()
             try:
                 with open(sys.stdin.fileno() if str(file) == "-" else file, "rb", buffering=0) as raw:
                     stream = io.BufferedReader(_Counted(raw, partial(progress.advance, task)))
                     is_gzip = stream.peek(1).startswith(_GZIP)
                     for lines in _blocks_of_lines(gzip.GzipFile(fileobj=stream) if is_gzip else stream):
-                        yield from map(_parse, lines)
+                        parsed = list(map(_parse, lines))
+                        were_read.update(map(bool, parsed))
+                        yield from parsed
             except (OSError, EOFError, zlib.error) as error:
                 raise UnusableLog(f"cannot read {file}: {getattr(error, 'strerror', None) or error}") from None
+            if were_read == {False}:  # a verdict from the other files alone could be wrong
+                raise UnusableLog(
+                    f"{file} has no line from the gateway; give logs that were written with `log: {{format: json}}`, "
+                    "as UTF-8 text or gzip"
+                )
 
 
 def _total_size(files: Sequence[Path]) -> int | None:

@@ -68,7 +68,7 @@ def _for_topic(topic: Topic, values: list[tuple[tuple[str, ...], int]]) -> Itera
     for value, _ in values[:_MOST_FOR_EACH_TOPIC]:
         if topic.route == NO_ROUTE and topic.about == "request":
             yield from _new_route(*value)
-        elif topic.about == "stored status":
+        elif topic.about == "stored status" and int(value[0]) >= 400:
             why = f"Lets a retry run after a {value[0]}."
             risk = (
                 "if the backend can act and then fail with this status, it acts twice. Add `text` or `json` to "

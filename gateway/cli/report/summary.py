@@ -4,7 +4,7 @@ from collections import defaultdict
 
 import msgspec
 
-from gateway.cli.report.kinds import KINDS, Level
+from gateway.cli.report.kinds import KINDS, Level, judged
 from gateway.cli.report.suggestions import Suggestion, as_yaml, suggest
 from gateway.cli.report.tally import NO_ROUTE, Tally
 
@@ -94,7 +94,7 @@ class Summary(msgspec.Struct, frozen=True):
             first, last = (period.start.replace("T", " ") for period in (self.timeline[0], self.timeline[-1]))
             text += f" from {first} to {last} UTC"
         return text + (
-            f". Skipped {self.skipped_lines:,} that the gateway did not write." if self.skipped_lines else "."
+            f". Skipped {self.skipped_lines:,} that are damaged or not the gateway's." if self.skipped_lines else "."
         )
 
 
@@ -109,8 +109,8 @@ def summarise(tally: Tally, tolerated_percent: float) -> Summary:
     def findings_of(route: str) -> list[Finding]:
         return [
             Finding(name, kind.level, count, kind.title, kind.advice, sorted(details[route, name], key=_order))
-            for name, kind in KINDS.items()
-            if kind.level != "ok" and (count := tally.counts[route][name])
+            for name in KINDS
+            if (count := tally.counts[route][name]) and (kind := judged(name, tally.counts[route])).level != "ok"
         ]
 
     routes = []

@@ -109,7 +109,7 @@ def _details_of(kind: str, line: Line) -> Iterator[tuple[str, tuple[str, ...]]]:
     if line.differs:
         names = [name[:_LONGEST_TEXT] for name in line.differs[:_MOST_NAMES]]
         yield "differs", (*names, "...") if len(line.differs) > _MOST_NAMES else tuple(names)
-    if line.cause and kind not in ("timeout", "key_missing"):
+    if line.cause and kind not in ("timeout", "key_missing", "success_blocked"):
         yield "cause", (line.cause[:_LONGEST_TEXT],)
     if line.client or line.user_agent:
         yield "user agent", (line.user_agent[:_LONGEST_TEXT] or "(none)",)
