@@ -57,6 +57,14 @@ _WEAKENINGS = [
         "`outcomes` releases more responses, so a retry after one of them runs again",
     ),
     _Weakening(
+        lambda old, new: any(rule.means != "released" and rule not in new.outcomes for rule in old.outcomes),
+        "`outcomes` lost a rule that kept the key, so a retry after such a response may run again",
+    ),
+    _Weakening(
+        lambda old, new: new.expect_continue and not old.expect_continue,
+        "`expect_continue` is now true, so a request can run twice if the backend acts before it reads the body",
+    ),
+    _Weakening(
         lambda old, new: (old.on_unknown, new.on_unknown) == ("hold", "retry"),
         "`on_unknown` is now `retry`, so a request whose response is lost runs again",
     ),

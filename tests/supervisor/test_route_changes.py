@@ -38,6 +38,8 @@ def config(*routes):
         ([PAY], [PAY | {"ttl": "1m"}], "`ttl`"),
         ([PAY], [PAY | {"release_on": [500]}], "`release_on`"),
         ([PAY], [PAY | {"outcomes": [{"status": 500, "is": "released"}]}], "`outcomes`"),
+        ([PAY | {"outcomes": [{"status": 307, "is": "failed"}]}], [PAY], "`outcomes` lost"),
+        ([PAY], [PAY | {"expect_continue": True}], "`expect_continue`"),
         ([PAY], [PAY | {"on_unknown": "retry"}], "`on_unknown`"),
         ([PAY], [PAY | {"on_store_error": "forward"}], "`on_store_error`"),
         ([PAY], [PAY | {"on_oversize": "forward"}], "`on_oversize`"),

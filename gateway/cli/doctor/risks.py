@@ -31,6 +31,10 @@ _LOOSENINGS = {
         "a body over the limit is not guarded",
         "Set `on_oversize: refuse`, and raise `max_request`.",
     ),
+    ("expect_continue", True): (
+        "a request can run twice if the backend acts before it reads the body",
+        "Remove `expect_continue`, unless the backend always reads the body first.",
+    ),
     ("replay_cookies", True): (
         "session cookies are stored and replayed",
         "Remove `replay_cookies`, or at least set `store.encryption_keys`.",
@@ -121,6 +125,11 @@ def _route_risks(route: Route) -> Iterator[Finding]:
     if "release_on" not in chosen and any(status >= 500 for status in route.release_on):
         text = "a 5xx frees the key, although a backend can fail after it has acted"
         yield Finding("warning", "release_on", text, "List only statuses that the backend sends before it acts.")
+    for rule in route.outcomes:
+        if rule.means == "released" and max(rule.status) >= 500 and not (rule.json_path or rule.text or rule.header):
+            text = "a 5xx alone frees the key, although a backend can fail after it has acted"
+            yield Finding("warning", "outcomes", text, "Add `json`, `text` or `header` to narrow the rule.")
+            break
     if not route.form and route.ttl < _SHORT_TTL:
         text = "records last under an hour, and a later retry runs again"
         yield Finding("warning", "ttl", text, "Make `ttl` longer than any client keeps retrying.")
