@@ -1,7 +1,9 @@
 """A gateway that cannot start says why, and exits non-zero without a traceback."""
 
 import pytest
+from typer.testing import CliRunner
 
+from gateway.cli.app import app
 from tests.support import free_port, idemgw
 
 UPSTREAM = "http://127.0.0.1:3000"  # never reached
@@ -99,6 +101,14 @@ def test_the_store_does_not_depend_on_the_working_directory(start_gateway, backe
     gateway.kill()
     assert gateway.start(cwd=tmp_path).post("/a", key).replayed
     assert list(tmp_path.iterdir()) == []
+
+
+@pytest.mark.parametrize("command", ["", "report", "explain", "keys", "keys release"])
+def test_the_help_shows_no_python_type_after_a_flag_or_a_list(command):
+    shown = CliRunner().invoke(app, [*command.split(), "-h"]).stdout
+    assert "Show this message" in shown
+    assert "<bool>" not in shown
+    assert "<list" not in shown
 
 
 def test_keys_imports_nothing_that_only_serving_needs(start_gateway):

@@ -26,9 +26,7 @@ def _flag(*names: str, metavar: str, help: str) -> Any:
 
 def explain(
     context: typer.Context,
-    url: Annotated[
-        list[str] | None, typer.Argument(metavar="URL", help="A path such as /payments, or a full URL.")
-    ] = None,
+    url: Annotated[list[str] | None, typer.Argument(metavar="URL", hidden=True)] = None,
     config: ConfigFile = None,
     upstream: UpstreamUrl = None,
     namespace: Namespace = None,
@@ -49,7 +47,7 @@ def explain(
 ) -> None:
     """Show how the gateway would treat a sample request, or whether a second one would be replayed.
 
-    Describe the request with curl's flags. After --next, give only what differs in the second request:
+    Give a path or a full URL, and curl's flags. After --next, give only what differs in the second request:
 
     idemgw explain -c FILE /payments -H 'Idempotency-Key: k1' -d amount=25 --next -d amount=26
 
