@@ -82,6 +82,22 @@ def test_what_names_a_request_with_no_key(one, other, outcome):
     assert retry(one, other, key=None, keyless="10s") == outcome
 
 
+@pytest.mark.parametrize(
+    ("name", "first", "again", "other"),
+    [
+        ("X-Forwarded-For", ["192.0.2.1", "10.0.0.1"], ["192.0.2.1", "10.0.0.2"], ["192.0.2.2", "10.0.0.1"]),
+        ("X-Real-IP", ["192.0.2.1"], ["192.0.2.1"], ["192.0.2.2"]),
+        ("True-Client-IP", ["192.0.2.1"], ["192.0.2.1"], ["192.0.2.2"]),
+        ("Forwarded", ["for=192.0.2.1;by=_a, for=10.0.0.1"], ["by=_b;For=192.0.2.1"], ["for=192.0.2.2;by=_a"]),
+        ("Forwarded", ['for="[2001:db8::1]:50"'], ['for="[2001:db8::1]:51"'], ['for="[2001:db8::2]:50"']),
+    ],
+)
+def test_visitors_are_told_apart_by_the_address_that_a_proxy_reports(gateway, backend, key, name, first, again, other):
+    sent = [[(name, line) for line in lines] for lines in (first, again, other)]
+    replies = [gateway.post("/v1/chat/completions", body=key, headers=headers) for headers in sent]
+    assert ([reply.replayed for reply in replies], backend.effects(key)) == ([False, True, False], 2)
+
+
 @pytest.mark.parametrize(("user", "outcome"), [("alice", "replayed"), ("bob", "executed")])
 def test_a_verified_caller_may_refresh_its_token(user, outcome):
     one, other = {"X-User": "alice", **TOKEN}, {"X-User": user, "Authorization": "Bearer b"}
