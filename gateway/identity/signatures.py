@@ -10,13 +10,16 @@ from itertools import product, starmap
 from typing import NamedTuple
 from urllib.parse import parse_qsl, urlsplit
 
+from yarl import query_to_pairs
+
 from gateway.config import Route
 from gateway.config.identity import standard_secret
 from gateway.identity.callers import Absent
 from gateway.messages import REPEAT, Request
 from gateway.problems import Problem
 
-_MOST_TWILIO_FIELDS = 1000
+# Anyone can send a form, and it has to be parsed before its signature can be checked. Twilio's are far smaller.
+_MOST_TWILIO_FIELDS, _LARGEST_TWILIO_FORM = 1000, 1 << 20
 # The signed text `id.time.body` could be split at later dots, to give another id, time and body with the same
 # signature. Such an id would contain the real time, so an id that contains a time is refused.
 _HOLDS_A_TIME = re.compile(rb"\.\d{10}(\.|$)")
@@ -84,10 +87,10 @@ def _twilio(value: bytes, request: Request, body: bytes, route: Route) -> _Signe
             return _Signed([], [])
     elif body:
         is_form = request.fields.get(b"content-type", b"").lower().startswith(b"application/x-www-form-urlencoded")
-        if not is_form or body.count(b"&") >= _MOST_TWILIO_FIELDS:
+        if not is_form or len(body) > _LARGEST_TWILIO_FORM or body.count(b"&") >= _MOST_TWILIO_FIELDS:
             return _Signed([], [])
-        fields = parse_qsl(body.decode("latin-1"), keep_blank_values=True, encoding="latin-1")
-    text = "".join(name + field for name, field in sorted(set(fields))).encode("latin-1")
+        fields = query_to_pairs(body.decode(errors="replace"))
+    text = "".join(name + field for name, field in sorted(set(fields))).encode()
     return _Signed([value], [(url.encode("latin-1", "replace"), text) for url in _public_urls(request, route)])
 
 

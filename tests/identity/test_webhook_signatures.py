@@ -146,6 +146,11 @@ def test_twilio_signs_the_public_url(gateway, target, url, headers, status):
     assert from_twilio(gateway, target, url, [("To", "+1")], **headers) == status
 
 
+@pytest.mark.parametrize(("size", "status"), [(1_000_000, 201), (1_100_000, 401)])
+def test_a_form_far_larger_than_twilios_is_refused_before_it_is_parsed(gateway, size, status):
+    assert from_twilio(gateway, "/hooks/twilio", f"http://{HOST}/hooks/twilio", [("Body", "x" * size)]) == status
+
+
 def test_twilio_signs_json_by_its_hash_and_no_other_body_slips_by(gateway):
     target = "/hooks/twilio?bodySHA256=" + RequestValidator(SECRET).compute_hash('{"a":1}')
     assert from_twilio(gateway, target, f"http://{HOST}{target}", body='{"a":1}') == 201
