@@ -1,8 +1,10 @@
 """Records a response while it is being sent to its client, and to any duplicates that follow it."""
 
 import asyncio
+import contextlib
 import re
 import time
+from collections.abc import Iterator
 
 from gateway.budget import Room
 from gateway.http import Client
@@ -31,7 +33,7 @@ class Recording:
         self._plan = plan
         self._room = room
         self._body = bytearray()
-        self._followers: list[Client] = []
+        self._followers: dict[Client, asyncio.Future[None]] = {}
 
     async def copy(self, exchange: Exchange, client: Client, idle: float) -> bytes:
         """Reads at the backend's pace, however slow the clients are, until the response ends or is too large to store.
@@ -49,19 +51,28 @@ class Recording:
             if not _push(client, piece):
                 break
             self._body += piece
-            for follower in self._followers:
-                if not _push(follower, piece):
+            for follower in list(self._followers):
+                if follower.channel.is_closed or not _push(follower, piece):
                     follower.abort()
+                    self._followers.pop(follower).set_result(None)
             if not all(listener.channel.is_closed for listener in (client, *self._followers)):
                 wanted_at = time.monotonic()  # stop reading `idle` seconds after the last client has left
             piece = await exchange.read_piece(wanted_at + idle)
         self.finish(head, None)
         return piece
 
-    def add_follower(self, client: Client) -> None:
-        """Sends the client the stream so far, and then each new piece. Its room must cover the stream so far."""
+    @contextlib.contextmanager
+    def followed_by(self, client: Client) -> Iterator[asyncio.Future[None]]:
+        """Sends the client the stream so far, and then each new piece. Its room must cover the stream so far.
+
+        The future is done when the client has been dropped, because it has left or is too slow.
+        """
         client.send(bytes(self._body))
-        self._followers.append(client)
+        self._followers[client] = dropped = asyncio.get_running_loop().create_future()
+        try:
+            yield dropped
+        finally:
+            self._followers.pop(client, None)
 
     @property
     def size(self) -> int:

@@ -37,8 +37,10 @@ async def follow(live: Live, client: Client, identity: Identity, plan: Plan) -> 
     if not client.room.take(live.recording.size):
         raise no_room()
     client.begin(live.head, REPLAYED + added_headers(identity, plan, live.head.lines))
-    live.recording.add_follower(client)
-    if (last := await asyncio.shield(live.last_piece)) is None:
+    with live.recording.followed_by(client) as dropped:
+        await client.flush()  # this frees the memory for the stream so far
+        await asyncio.wait([live.last_piece, dropped], return_when=asyncio.FIRST_COMPLETED)
+    if dropped.done() or (last := live.last_piece.result()) is None:
         return client.abort()  # a cut stream must not look complete
     client.send(last)
     return client.end()

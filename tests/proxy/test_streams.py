@@ -121,6 +121,37 @@ def test_a_duplicate_follows_from_the_start_and_a_stranger_does_not(gateway, bac
     assert (first.read(), second.read(), backend.effects(key)) == (TWO, TWO, 1)
 
 
+def test_duplicates_that_have_caught_up_do_not_use_up_the_memory(gateway, backend, key, open_stream):
+    """Ten copies of this stream would fill the share of the memory that large requests may use."""
+    large = b": " + b"x" * (9 << 20) + b"\n\n"
+    gate = paused(backend, key, first=ONE + large)
+    streams = []
+    for _ in range(10):
+        streams.append(stream := open_stream()[1])
+        assert stream.read(len(large)) == large
+    gate.open()
+    assert [stream.read() for stream in streams] == [TWO] * 10
+    assert (gateway.post("/chat", key).body == ONE + large + TWO, backend.effects(key)) == (True, 1)
+
+
+def test_a_duplicate_that_leaves_is_let_go_before_the_stream_ends(gateway, backend, key, open_stream):
+    gate = paused(backend, key)
+    _, first = open_stream()
+    wire, second = open_stream()
+    second.close()
+    wire.close()
+    call, sent = backend.only_call(key), []
+
+    def send_more_until_it_is_logged():
+        call.send(chunk(TWO))
+        sent.append(TWO)
+        return gateway.logs(key=key, decision="replayed")
+
+    eventually(send_more_until_it_is_logged)
+    gate.open()
+    assert first.read() == b"".join(sent) + TWO
+
+
 def test_leases_are_renewed_and_lapse_once_the_gateway_is_killed(
     start_gateway, config, gateway, backend, key, open_stream
 ):
