@@ -57,8 +57,8 @@ class ProtocolRule:
         return self._key.before_body(request)
 
     def _own_key(self, request: Request, sent: tuple[str | None, ...]) -> Found:
-        keys = set(map(parse_key, sent))
+        key = parse_key(sent[0])
         in_header = None if self._key.headers.isdisjoint(request.fields) else self._key.before_body(request)
-        if len(keys | {in_header.text} if in_header else keys) > 1:
+        if len(sent) > 1 or (in_header and in_header.text != key):
             raise Problem("key_invalid", "The request has two different keys.")
-        return in_header or Found(parse_key(sent[0]), keys != set(sent))
+        return in_header or Found(key, key != sent[0])

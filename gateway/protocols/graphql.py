@@ -34,7 +34,8 @@ _BROKE_DOWN = re.compile(r"(?i)internal[ _-]?(server[ _-]?)?error|time[d _-]{0,2
 _COST_OF_A_CHARACTER = 64  # graphql-core is written in Python
 _MOST_TOKENS = 200_000
 MOST_CACHED = 2048
-_LARGEST_CACHED = 2048  # characters of names
+_LARGEST_CACHED = 4096  # bytes
+_BYTES_FOR_A_NAME = 60  # not counting its text
 
 
 class Outline(NamedTuple):
@@ -227,7 +228,8 @@ class _Outlines:
         if self._time_left < 0:
             raise TooMuchWork
         outline = _outline(text, operation_name)
-        if sum(map(len, (outline.name, *outline.mutations))) <= _LARGEST_CACHED and len(self.learned) < MOST_CACHED:
+        size = sum(len(name) + _BYTES_FOR_A_NAME for name in (outline.name, *outline.mutations))
+        if size <= _LARGEST_CACHED and len(self.learned) < MOST_CACHED:
             self.learned[digest] = outline
         return outline
 

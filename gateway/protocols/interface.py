@@ -31,7 +31,7 @@ class Operation(msgspec.Struct, frozen=True, kw_only=True):
     target: bytes = b""
     """A digest of what is called. It is always part of the fingerprint, even with `fields` or `ignore`."""
     keys: tuple[str | None, ...] = ()
-    """Idempotency keys from the protocol's own fields. None stands for a value that is not a valid key."""
+    """The different keys in the protocol's own fields. None stands for a value that is not a valid key."""
     step: str = ""
     """Distinguishes the steps of an operation that needs several requests. Each step has its own record."""
     ids: tuple[bytes, ...] = ()

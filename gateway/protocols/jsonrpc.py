@@ -1,7 +1,6 @@
 """JSON-RPC. An `id` belongs to one attempt, so it is not in the fingerprint, and a replay gets the retry's `id`."""
 
 import codecs
-import json
 from collections.abc import Mapping
 from hashlib import sha256
 from typing import Any, NamedTuple
@@ -93,7 +92,7 @@ class JsonRpc(Protocol, frozen=True):
 
     def with_own_ids(self, answer: Answer, operation: Operation, notes: Mapping[str, str]) -> bytes:
         """Raises Unanswered."""
-        first = json.loads(f"[{_first_ids(operation, notes)}]")
+        first = msgspec.json.decode(f"[{_first_ids(operation, notes)}]")
         if len(first) != len(operation.ids):
             raise Unanswered
         ids, is_answered = dict(zip(first, map(Raw, operation.ids), strict=True)), False
@@ -164,8 +163,8 @@ def _parse(text: bytes) -> Message | list[Message] | None:
 def _id_value(id: str | bytes) -> str | float | None:
     """The id's value as a server would echo it, so `1.0` equals `1`. None unless it is a short string or number."""
     try:
-        value = json.loads(id) if len(id) <= LONGEST_ID else None
-    except ValueError:
+        value = msgspec.json.decode(id) if len(id) <= LONGEST_ID else None
+    except msgspec.DecodeError:
         return None
     return value if type(value) in (str, int, float) else None
 

@@ -43,7 +43,8 @@ class Mcp(JsonRpc, frozen=True):
             return operation, counted
         items = payload.document if isinstance(payload.document, list) else [payload.document]
         calls = [item["params"] for item in items if item.get("method") == _TOOL_CALL]
-        operation = replace(operation, keys=tuple(dict.fromkeys(key for params in calls for key in _keys(params))))
+        keys = tuple(dict.fromkeys(key for params in calls for key in _keys(params)))
+        operation = replace(operation, keys=keys[:2])  # two different ones are enough to refuse the request
         if len(items) > 1:
             return operation, counted
         params = members(jsonrpc.messages_in(payload.body)[0]["params"])

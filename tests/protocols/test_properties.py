@@ -195,3 +195,13 @@ def test_the_cache_forgets_what_was_not_used_for_longest():
         protocol.remember(parsed(protocol, {"query": text}).operation)
         is_cached("{ kept }")
     assert (is_cached("{ kept }"), is_cached("{ dropped }")) == (True, False)
+
+
+def test_an_outline_with_many_short_names_is_too_large_for_the_cache():
+    fields = " ".join(f"f{number}" for number in range(300))
+    assert not parsed(GraphQL(ALL), {"query": f"mutation {{ {fields} }}"}).operation.learned
+
+
+def test_the_helper_hands_back_only_two_of_many_keys():
+    call = tool_call(meta={f"n{number}/idempotency_key": f'"k";n={number}' for number in range(100)})
+    assert len(parsed(Mcp(ALL), call).operation.keys) == 2
