@@ -162,6 +162,8 @@ class Supervisor:
         self._files = FileWatch(old.files)  # before reading, so that a change during it is not missed
         try:
             new = _within_file_limit(await asyncio.to_thread(self._load))
+            if new.drain is None:  # a request that is still running keeps its old `timeout`, which may be longer
+                new = new.model_copy(update={"drain": max(old.drain_seconds, new.drain_seconds)})
             log.hide(new.hidden)
             if reasons := await asyncio.to_thread(list, objections(old, new)):
                 raise ConfigError("\n".join(reasons))

@@ -89,8 +89,10 @@ def test_a_change_made_while_the_route_was_off_is_named_when_it_comes_back(betwe
     assert later == []
 
 
-def test_the_warning_is_logged(start_gateway, backend):
-    gateway = start_gateway({"upstream": backend.url, "routes": [PAY]})
+def test_the_warning_is_logged_and_a_drain_still_waits_for_the_removed_route(start_gateway, backend):
+    gateway = start_gateway({"upstream": backend.url, "routes": [PAY | {"timeout": "100s"}]})
     assert reload(gateway, gateway.config | {"routes": ["POST /other"]})["event"] == "reloaded"
     [line] = gateway.logs("reload_risk", level="warning", route="pay")
     assert line["message"] == "POST /pay no longer has a route, so a retry runs again"
+    gateway.stop()
+    assert gateway.wait_for_log("draining")["seconds"] == 110
