@@ -87,7 +87,7 @@ def test_one_request_and_the_record_that_serving_gives_it(gateway, backend, key)
         "  Secret       x-api-key; a retry must send the same",
         "  Account      x-tenant-id; a retry must send the same",
         "  Unknown      cookie s; not compared, because the key is random and the caller is known",
-        "  Incidental   content-type, idempotency-key, cookie _ga; these may change",
+        "  Incidental   content-type, cookie _ga; these may change",
         f"  Record       {backend.only_call(key).header('Idempotency-Record')}",
         "  Fingerprint  method, path, host, header x-region, query v, $.amount, $.items[0].sku; ignoring $.at",
         "  Result       guarded: it runs unless its key was already used",
@@ -241,3 +241,9 @@ def test_no_store_is_created(tmp_path):
     done = idemgw("explain", *shlex.split(KEYED), "--next", "-c", "idemgw.yaml", cwd=tmp_path)
     assert "REPLAYED" in done.stdout
     assert [path.name for path in tmp_path.iterdir()] == ["idemgw.yaml"]
+
+
+def test_an_empty_body_a_session_id_in_the_path_and_a_bad_peer(explain, run):
+    assert explain(KEYED, "--json", '{"a": 1}', "--next", "--json", "")["be"] == "REFUSED with 422 key_reused"
+    assert explain("'/pay;jsessionid=hush' -H 'Idempotency-Key: k1'")["Route"] == "pay (enforce)"
+    assert "--peer takes an IP address" in run(KEYED, "--peer", "proxy.local").output

@@ -54,6 +54,7 @@ def explain(
     The requests are not sent, and the store is not opened. A `jwt` or `ask` caller is really looked up.
     """
     import asyncio
+    import ipaddress
 
     from gateway.cli.explain.findings import examine
     from gateway.cli.explain.samples import BadSample, Sample, from_flags
@@ -73,6 +74,10 @@ def explain(
     with failing_on(BadSample):
         for flags in each:
             sample, peer = from_flags(flags, sample), flags["peer"] or peer
+            try:
+                ipaddress.ip_address(peer)
+            except ValueError:
+                fail("idemgw: --peer takes an IP address, such as 10.0.0.7")
             requests.append((sample.request(peer), sample.body))
     with failing_on(OSError):  # an `upstream_ca` that holds no certificate
         show(asyncio.run(examine(loaded, requests)), loaded)

@@ -65,7 +65,7 @@ def from_flags(flags: Mapping[str, Any], earlier: Sample) -> Sample:
     implied: list[Header] = []
     if flags["data"] and flags["json"]:
         raise BadSample("give the body with --data or with --json, not both")
-    if flags["json"]:
+    if flags["json"] is not None:
         sample = replace(sample, body=_data(flags["json"]))
         implied.append((b"Content-Type", b"application/json"))
     elif flags["data"]:

@@ -1,5 +1,6 @@
 """The output of `explain`. It shows a request's path, key and field names, but never a credential or a value."""
 
+import re
 import shutil
 import textwrap
 from collections.abc import Iterable, Iterator
@@ -29,7 +30,8 @@ def show(findings: list[Explanation], config: Config) -> None:
     for number, finding in enumerate(findings, 1):
         request = finding.request
         prefix = f"{number}. " if len(findings) > 1 else ""
-        _print(f"{prefix}{request.method} {request.path}", _describe(finding, config.namespace), config)
+        path = re.sub(";[^/]*", "", request.path)  # Java puts session ids in `;parameters`
+        _print(f"{prefix}{request.method} {path}", _describe(finding, config.namespace), config)
         if len(findings) > 1:
             typer.echo()
     if len(findings) > 1:
@@ -66,7 +68,7 @@ def _describe(finding: Explanation, namespace: str) -> Iterator[Row]:
             is_known = finding.is_guarded or not plan.route.caller
             yield "Key", f"{identity.key}, from {_key_places(plan, identity)}"
             yield "Caller", _caller(plan, identity, namespace) if is_known else "not identified"
-            yield from _names(identity)
+            yield from _names(plan, identity)
             if is_known:
                 yield "Record", identity.id.hex()
             yield "Fingerprint", _fingerprint(plan, identity)
@@ -129,12 +131,14 @@ def _caller(plan: Plan, identity: Identity, namespace: str) -> str:
     return f"{name}, by {rule.scope}, {'verified' if rule.verified else 'not verified'}"
 
 
-def _names(identity: Identity) -> Iterator[Row]:
+def _names(plan: Plan, identity: Identity) -> Iterator[Row]:
     """Each header and cookie under its class, and whether a retry must match it."""
     if not (rule := identity.names):
         return
     request, must = identity.request, "a retry must send the same"
-    names = [rule.name("header", sent) for sent in sorted(request.fields) if sent != b"cookie"]
+    names = [
+        rule.name("header", sent) for sent in sorted(request.fields.keys() - plan.identifier.key.headers - {b"cookie"})
+    ]
     names += [name for name, _ in rule.cookies(request)]
     claims = [label for label in decode(identity.binding).digests if " claim " in label]
     labels = [name.label for name in names] + claims
