@@ -49,6 +49,8 @@ class Pattern:
             raise ValueError(f"{host!r} is not a host name; leave out the scheme and the port")
         if "?" in path or "#" in path:
             raise ValueError("routes match the path alone; leave out the query")
+        if not path.isprintable() or path.endswith(","):
+            raise ValueError(f"{text!a} has an invisible character or ends with a comma; remove it")
         segments: list[str] = []
         names: list[str] = []
         for segment in filter(None, path.split("/")):
@@ -59,7 +61,7 @@ class Pattern:
                     raise ValueError(f"{{{parameter[1]}}} is used twice; give each parameter its own name")
                 names.append(parameter[1])
                 segments.append(REST if parameter[2] else ONE)
-            elif re.search(r"[{}*]|^:|^<.*>$|^\.\.?$|%2[fF]", segment):
+            elif re.search(r"[{}*]|^:|^[<\[(].*[>\])]$|^\.\.?$|%2[fF]", segment):
                 raise ValueError(
                     f"{segment!r} is not a valid path segment; write {{name}} for one segment, or {{name...}} for "
                     "the rest"

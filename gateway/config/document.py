@@ -144,6 +144,8 @@ class Reader:
                 if name in own:
                     text = f"`{name}` is repeated; it is already set on line {own.places[name].line}, so remove one"
                     self._complaints.append(Complaint(place, text))
+                if name == "secret" and value is None and not is_json:  # or signatures would silently go unverified
+                    self._complaints.append(Complaint(place, "`secret` has no value; give one, or remove the line"))
                 own.put(name, value, place)
         merged.overlay(own)
         return merged

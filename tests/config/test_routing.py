@@ -2,7 +2,7 @@
 
 import pytest
 
-from gateway.config import load
+from gateway.config import ConfigError, load
 from gateway.routes import build_router
 from tests.support import Backend
 
@@ -150,3 +150,23 @@ def test_without_routes_only_post_and_patch_can_need_a_key(defaults, post, other
     assert [is_required(method) for method in ("POST", "PATCH")] == [post] * 2
     assert [is_required(method) for method in ("PUT", "DELETE", "MKCOL", "FROBNICATE")] == [other] * 4
     assert [is_required(method) for method in ("GET", "HEAD", "OPTIONS", "PROPFIND", "QUERY")] == [None] * 5
+
+
+@pytest.mark.parametrize(
+    ("routes", "words"),
+    [
+        ("- POST /orders/[id]", "write {name}"),
+        ("- POST /orders/(.+)", "write {name}"),
+        ("- POST /pay,", "comma"),
+        ("- POST /pay\u200b", "invisible"),
+        ("- {match: POST /hook, webhook: stripe, secret: }", "`secret` has no value"),
+    ],
+)
+def test_a_slip_that_would_leave_a_route_unguarded_is_refused(routes, words):
+    with pytest.raises(ConfigError, match=words):
+        router(routes=routes)
+
+
+@pytest.mark.parametrize("path", ["/Orders(1)", "/$batch", "/a,b", "/%5Bid%5D"])
+def test_a_path_may_have_punctuation(path):
+    assert router(routes=f"- POST {path}").match("POST", b"", path)
