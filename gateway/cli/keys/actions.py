@@ -31,6 +31,7 @@ from gateway.admin.operations import Operations, largest_answer
 from gateway.admin.views import BulkResult, Page, RecordView
 from gateway.cli.keys import output
 from gateway.cli.options import fail
+from gateway.cli.terminal import escaped
 from gateway.config import Config
 from gateway.ledger import Ledger, RecordStore
 from gateway.records.states import Refused
@@ -58,7 +59,7 @@ class Session:
     def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
         log.finish(_LOG_SECONDS)
         if isinstance(error, Refused | StoreError):
-            fail(output.escaped(f"idemgw: {error}{_hint(error)}"))
+            fail(escaped(f"idemgw: {error}{_hint(error)}"))
 
     def list_records(self, filters: dict[str, Any], limit: int | None) -> None:
         page = self._run(lambda operations: _collect(operations, filters, limit))
@@ -92,7 +93,7 @@ class Session:
         body = _read(body_file, largest_answer(self._config)) if body_file else None
         change = Resolve(body_base64=body, headers=[(name, value) for name, _, value in parts], **_signed(fields))
         record = self._on(target, lambda operations, id: operations.resolve(id, change))
-        self._report(record, f"Resolved {record.id} as {record.state}. Retries now get the {record.status} answer.")
+        self._report(record, f"Resolved {record.id} as {record.state}. Retries now get the {record.status} response.")
 
     def release(self, target: Target, **fields: Any) -> None:
         change = Release(**_signed(fields))
@@ -181,7 +182,7 @@ class Session:
         """Warns, because a mistyped route looks like "no records". It is no error: old records may have that name."""
         labels = list(dict.fromkeys(route.label for route in self._config.routes))
         if filters.get("route") not in (None, *labels):
-            typer.echo(output.escaped(f"No route has that name. The routes are: {', '.join(labels)}"), err=True)
+            typer.echo(escaped(f"No route has that name. The routes are: {', '.join(labels)}"), err=True)
 
 
 async def _collect(operations: Operations, filters: dict[str, Any], limit: int | None = None) -> Page:
@@ -208,7 +209,7 @@ def _hint(error: Refused | StoreError) -> str:
         f"--{name.replace('_', '-')}" + ("" if value is True else f" {value}")
         for name, value in error.overrides.items()
     )
-    return f". If you are sure all the same, add: {' '.join(options)}"
+    return f". To do it anyway, add: {' '.join(options)}"
 
 
 def _confirms(chosen: list[RecordView], previewed_at: datetime) -> bool:

@@ -10,19 +10,15 @@ import typer
 
 from gateway.admin.bulk import SHOWN, LeftOut
 from gateway.admin.views import BulkResult, Entry, RecordView, RequestView, StoredAnswer, TimelineEntry
+from gateway.cli.terminal import escaped
 
 _WIDEST_CELL = 48
 _MOST_CAUSES = 5
 _COLOURS = {"unknown": "yellow", "completed": "green", "failed": "red", "unreadable": "red", "CONTRADICTED": "red"}
 
 
-def escaped(text: str, keep: str = "") -> str:
-    """Control characters, line breaks and bidirectional overrides become their escapes."""
-    return "".join(letter if letter.isprintable() or letter in keep else ascii(letter)[1:-1] for letter in text)
-
-
-def count(number: int) -> str:
-    return f"{number} record{'s' * (number != 1)}"
+def count(number: int, noun: str = "record") -> str:
+    return f"{number} {noun}{'s' * (number != 1)}"
 
 
 def print_json(value: object) -> None:
@@ -69,7 +65,7 @@ def print_record(record: RecordView) -> None:
         *([("CONTRADICTED", record.contradiction)] if record.contradiction else []),
         *([("Evidence", record.evidence)] if record.evidence not in ("", record.contradiction) else []),
         ("Cause", record.cause),
-        ("Last words", record.last_words),
+        ("Last response or error", record.last_words),
         ("Key", record.key),
         ("Caller", record.caller),
         ("Route", record.route),
@@ -85,18 +81,18 @@ def print_record(record: RecordView) -> None:
         ("Request id", record.request_id),
         ("Trace id", record.trace_id),
         ("Fully sent", {True: "yes", False: "no", None: "not known" if is_open else ""}[record.fully_sent]),
-        ("Retries since", str(record.retries)),
+        ("Retries refused", str(record.retries)),
         ("May run until", f"{_time(record.may_run_until)}{running}" if record.may_run_until else ""),
-        ("Reconciler", f"asked {asked.asks} times; {asked.last_result or 'no answer yet'}" if asked else ""),
+        ("Reconciler", f"asked {count(asked.asks, 'time')}; {asked.last_result or 'no response yet'}" if asked else ""),
         *(("Candidate", f"{each.id}  {each.status}, {each.stored_bytes} bytes") for each in candidates),
-        ("Answer", f"{record.status}, {stored}" if record.status else ""),
+        ("Response", f"{record.status}, {stored}" if record.status else ""),
         ("Expires", _time(record.expires_at) if record.expires_at else "never, until somebody deals with it"),
         *(("History", _step(entry)) for entry in record.timeline),
     ]
     previous = ""
     for label, value in facts:
         shown, colour = label if label != previous else "", _COLOURS.get(label)
-        typer.echo(typer.style(f"{shown:<15}", fg=colour, dim=not colour) + (escaped(value) or "-"))
+        typer.echo(typer.style(f"{shown:<24}", fg=colour, dim=not colour) + (escaped(value) or "-"))
         previous = label
 
 
