@@ -1,5 +1,7 @@
 """The inputs of an operator's actions. The commands and the API share them, so both validate the same way."""
 
+import codecs
+import contextlib
 import re
 from datetime import UTC, datetime
 from typing import Annotated, Literal, NoReturn, get_args
@@ -8,6 +10,7 @@ import msgspec
 from msgspec import Meta
 
 from gateway.config.values import HEADER_NAME, parse_duration
+from gateway.identity import codings
 from gateway.messages import HOP_BY_HOP, Answer
 from gateway.records import State
 from gateway.records.states import Decision, Refused
@@ -119,8 +122,8 @@ class Change(Signed, kw_only=True):
         super().__post_init__()
         if self.state is not None:
             _check_choice("state", self.state, get_args(StateName))
-        if self.attempt is not None and not re.fullmatch("([0-9a-fA-F]{2})+", self.attempt):
-            invalid("`attempt` is not hexadecimal digits; copy it from the record")
+        if self.attempt is not None:
+            _check_attempt(self.attempt)
 
     @property
     def decision(self) -> Decision:
@@ -189,9 +192,12 @@ class Resolve(Change, kw_only=True):
         if body and "content-type" not in named:
             headers.append(("Content-Type", "application/json"))
         is_json = re.match(r"(?i)\s*[^;]*[/+]json\s*(;|$)", named.get("content-type", "application/json"))
-        if body and is_json and "content-encoding" not in named:
-            _check_json(body)
         head = b"".join(_header_line(name, value) for name, value in headers)
+        if body and "content-encoding" in named:
+            _check_coding(body, named["content-encoding"], largest)
+        elif body and is_json:
+            body = body.removeprefix(codecs.BOM_UTF8)  # some editors write one, and many JSON parsers refuse it
+            _check_json(body)
         if len(head) > _LONGEST_HEAD:
             invalid(f"the headers are over {_LONGEST_HEAD} bytes")
         return Answer(self.status, head, body or b"")
@@ -206,6 +212,7 @@ class Previewed(Input, kw_only=True):
 
     def __post_init__(self) -> None:
         parse_id(self.id)
+        _check_attempt(self.attempt)
 
 
 class BulkRelease(Signed, kw_only=True):
@@ -218,6 +225,11 @@ def _check_choice(name: str, value: str, choices: tuple[str, ...]) -> None:
         invalid(f"`{name}` must be one of {', '.join(choices)}")
 
 
+def _check_attempt(text: str) -> None:
+    if not re.fullmatch("([0-9a-fA-F]{2})+", text):
+        invalid("`attempt` is not hexadecimal digits; copy it from the record")
+
+
 def _check_text(name: str, text: str, longest: int) -> None:
     if len(text) > longest:
         invalid(f"`{name}` is over {longest} characters")
@@ -225,6 +237,12 @@ def _check_text(name: str, text: str, longest: int) -> None:
         invalid(f"`{name}` is not valid UTF-8")
     if re.search(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]", text):  # logs are read in terminals
         invalid(f"`{name}` has a control character")
+
+
+def _check_coding(body: bytes, encoding: str, largest: int) -> None:
+    with contextlib.suppress(codings.TooLarge):  # then it is in that coding
+        if codings.decode(body, encoding.encode(), largest) is None:
+            invalid("the body is not compressed as Content-Encoding says; leave that header out for a plain body")
 
 
 def _check_json(body: bytes) -> None:

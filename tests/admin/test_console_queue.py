@@ -145,6 +145,17 @@ def test_a_bulk_release_can_be_stopped_and_continued(console, gateway, api, rout
     assert keys_in(api, "released", route) == set(keys)
 
 
+def test_a_refused_reason_for_a_bulk_release_can_be_typed_again(console, gateway, api, route):
+    keys, _ = fill_queue(gateway, route, 2)
+    console.sign_in(gateway, route=route)
+    console.press("Release all that match…")
+    console.confirm("Release 2 keys", "INC-7\u202c")
+    expect(console["#bulk-error"]).to_have_text("reason has a control character.")
+    console.confirm("Continue", "INC-7")
+    expect(console["#bulk-result"]).to_contain_text("Released 2 of 2")
+    assert keys_in(api, "released", route) == set(keys)
+
+
 def test_an_empty_filter_does_not_say_that_the_queue_is_empty(console, gateway, route):
     fill_queue(gateway, route, 1)
     console.sign_in(gateway, cause="nothing")

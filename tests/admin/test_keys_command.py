@@ -267,6 +267,7 @@ def embedded(start_shared_gateway, backend):
         ("release ID --reason r --route pay", "selects many"),
         ("release --reason r --yes", "give ID or --key"),
         ("release --reason r --yes --route= --since 9h", "--route is empty"),
+        ("release --reason r --yes --force --state= --since 9h", "--state is empty"),
         ("release --reason r --yes --key= --state unknown", "printable ASCII"),
         ("release --reason r --yes --force --state completed", "only unknown and failed"),
         ("redact ID", "settle it first"),

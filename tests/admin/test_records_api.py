@@ -287,6 +287,7 @@ BAD_ANSWERS = [
     ({"headers": [["X Y", "a"]]}, "not a header name"),
     ({"headers": [["Content-Length", "1"]]}, "leave out"),
     ({"headers": [["Transfer-Encoding", "chunked"]]}, "leave out"),
+    ({"headers": [["Content-Encoding", "gzip"]]}, "not compressed"),
     ({"headers": [["X", "a" * 20_000]]}, "headers are over"),
     ({"reason": " "}, "give a reason"),
     ({"reason": "x" * 501}, "500 characters"),

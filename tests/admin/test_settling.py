@@ -1,6 +1,7 @@
 """The API's means for a bad night, on a real gateway: evidence, hints, previews, candidates and contradictions."""
 
 import base64
+import gzip
 from datetime import datetime
 
 import pytest
@@ -128,6 +129,30 @@ def test_a_redirect_is_stored_only_with_its_location(gateway, api, key):
 
     reply = gateway.post("/pay", key)
     assert (reply.status, reply.headers["Location"], reply.body) == (303, "/thanks", b"")
+
+
+def test_a_json_body_is_stored_without_the_byte_order_mark_of_its_file(gateway, api, key):
+    api.act("resolve", lose(gateway, "/pay", key), status=201, body='\ufeff{"id": 1}\r\n', force=True)
+
+    assert gateway.post("/pay", key).body == b'{"id": 1}\r\n'
+
+
+def test_a_compressed_body_is_stored_as_it_is(gateway, api, key):
+    body = gzip.compress(b"{}")
+    fields = {"body_base64": base64.b64encode(body).decode(), "headers": [["Content-Encoding", "gzip"]]}
+    api.act("resolve", lose(gateway, "/pay", key), status=201, force=True, **fields)
+
+    assert gateway.post("/pay", key, headers={"Accept-Encoding": "gzip"}).body == body
+
+
+def test_a_bulk_release_that_is_refused_as_invalid_releases_nothing(gateway, api, backend, key):
+    seen = api.show(id := lose(gateway, "/pay", key)).json
+    good = {name: seen[name] for name in ("id", "attempt", "state")}
+    batch = {"records": [good, {**good, "attempt": ""}], "reason": "r", "force": True}
+
+    assert api.call("POST", "/api/records/release", json=batch).code == "invalid"
+    assert (api.show(id).json["state"], gateway.post("/pay", key).code) == ("unknown", "outcome_unknown")
+    assert backend.effects(key) == 1
 
 
 def test_a_search_with_a_caller_finds_a_record_on_a_route_that_has_none(gateway, api, key):

@@ -8,11 +8,12 @@ import { describePreview, previewMatching, previewSelected } from "./preview.js"
 import { focusRow } from "./rows.js";
 import { clearSelection, selected } from "./selection.js";
 import { prepareSignature, signature } from "./signing.js";
-import { count, number } from "./text.js";
+import { count, number, sentence } from "./text.js";
 import { refreshAll } from "./watch.js";
 
 const BATCH = 25;
 const SKIPPED_SHOWN = 20;
+const UNSURE = "Some keys of the last batch may have been released. It is safe to continue.";
 
 const dialog = byId("bulk");
 const form = dialog.querySelector("form");
@@ -76,10 +77,10 @@ async function run() {
   try {
     while (job.waiting.length && !job.isStopping) await releaseBatch();
   } catch (error) {
-    say(
-      byId("bulk-error"),
-      `${error.message} Some keys of the last batch may have been released. It is safe to continue.`,
-    );
+    const isMendable = error.code === "invalid"; // the reason or the name was refused, and nothing was released
+    if (isMendable) job.signed = null;
+    offerFields(byId("bulk-fields"), isMendable);
+    say(byId("bulk-error"), isMendable ? error.message : `${sentence(error.message)} ${UNSURE}`);
   }
   job.isRunning = false;
   report();

@@ -51,7 +51,7 @@ export function describePreview(preview) {
         { tabindex: 0 },
       ),
     records.some((record) => record.state === "failed") &&
-      notice("warn", "A request can fail after it has acted.", "A failed request may still have acted."),
+      notice("warn", "A request can fail after it has acted.", "Check the backend before you release failed records."),
     !preview.is_complete &&
       notice("info", "More records match.", `Release these ${count(records.length, "record")}, and then do it again.`),
   ];

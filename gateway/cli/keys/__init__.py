@@ -98,7 +98,7 @@ def show(
     key: Key = None,
     caller: Caller = None,
     body: Annotated[
-        bool, typer.Option("--body", help="Show the stored answer. This needs --reason, and goes in the audit trail.")
+        bool, typer.Option("--body", help="Show the stored response. This needs --reason, and goes in the audit trail.")
     ] = False,
     candidate: Annotated[
         str | None,
@@ -136,7 +136,7 @@ def resolve(
     candidate: Annotated[
         str | None,
         typer.Option(
-            metavar="ID", help="Use an item that the reconciler found as the answer. `keys show` lists the items."
+            metavar="ID", help="Use an item that the reconciler found as the response. `keys show` lists the items."
         ),
     ] = None,
     status: Annotated[int | None, typer.Option(metavar="N", help="The status that retries will get.")] = None,
@@ -164,7 +164,7 @@ def resolve(
     store: StoreUrl = None,
     namespace: Namespace = None,
 ) -> None:
-    """Store the answer that retries will get. Use this when the backend did act on the request."""
+    """Store the response that retries will get. Use this when the backend did act on the request."""
     with _session(file, upstream, store, namespace, as_json) as session:
         session.resolve(
             (id, key, caller),
@@ -202,7 +202,7 @@ def release(
         typer.Option(
             "--state",
             metavar="STATE",
-            help="Act only on records in this state. With filters, it must be unknown or failed.",
+            help="Act only on records in this state. With filters, give unknown or failed; the default is both.",
         ),
     ] = None,
     attempt: Attempt = None,
@@ -230,7 +230,8 @@ def release(
 
     To release many records, give filters such as --route instead of ID. You see a preview first.
     """
-    filters = _filters(route=route, cause=cause, since=since, until=until, **{"as-of": as_of})
+    filters = _filters(route=route, cause=cause, since=since, until=until, state=state, **{"as-of": as_of})
+    filters.pop("state", None)  # it also applies to one record
     names_one = any(value is not None for value in (id, key, caller, attempt))
     if names_one and filters:
         fail(f"idemgw: --{next(iter(filters))} selects many records, so it cannot be used with ID, --key or --attempt")
@@ -260,7 +261,7 @@ def redact(
     store: StoreUrl = None,
     namespace: Namespace = None,
 ) -> None:
-    """Erase a record's stored answer, noted fields and client details. Its state does not change."""
+    """Erase a record's stored response, noted fields and client details. Its state does not change."""
     with _session(file, upstream, store, namespace, as_json) as session:
         session.redact((id, key, caller), reason=reason, who=who, attempt=attempt)
 
@@ -281,7 +282,7 @@ def acknowledge(
 ) -> None:
     """Take a contradicted record out of the queue, after you have dealt with it.
 
-    A record is contradicted when later evidence, such as a late answer, disagrees with how it was settled.
+    A record is contradicted when later evidence, such as a late response, disagrees with how it was settled.
     """
     with _session(file, upstream, store, namespace, as_json) as session:
         session.acknowledge((id, key, caller), reason=reason, who=who, attempt=attempt)
