@@ -160,11 +160,11 @@ def _parse(text: bytes) -> Message | list[Message] | None:
     return parsed
 
 
-def _id_value(id: str | bytes) -> str | float | None:
-    """The id's value as a server would echo it, so `1.0` equals `1`. None unless it is a short string or number."""
+def short_value(text: str | bytes) -> str | float | None:
+    """The value of an id or a method, so `1.0` equals `1`. None unless it is a short string or number."""
     try:
-        value = msgspec.json.decode(id) if len(id) <= LONGEST_ID else None
-    except msgspec.DecodeError:
+        value = msgspec.json.decode(text) if len(text) <= LONGEST_ID else None
+    except (msgspec.DecodeError, UnicodeDecodeError):
         return None
     return value if type(value) in (str, int, float) else None
 
@@ -176,7 +176,7 @@ def _ids(sent: list[Message]) -> tuple[tuple[bytes, ...], list[int | str]]:
     ids themselves must match.
     """
     texts = [bytes(message.get("id", b"")).decode() for message in sent]
-    values = {text: _id_value(text) for text in texts if text not in ("", "null")}
+    values = {text: short_value(text) for text in texts if text not in ("", "null")}
     if len(values) > _MOST_IDS or None in values.values():
         return (), list(texts)
     distinct = {value: text.encode() for text, value in values.items()}
@@ -200,4 +200,4 @@ def _with_id(response: Message, ids: dict[Any, Raw], *, is_alone: bool) -> Messa
         return response | {"id": next(iter(ids.values()))}
     if not ids or "id" not in response:
         return response
-    return response | {"id": ids.get(_id_value(bytes(response["id"])), NULL)}
+    return response | {"id": ids.get(short_value(bytes(response["id"])), NULL)}

@@ -98,7 +98,7 @@ class Mcp(JsonRpc, frozen=True):
 
     def for_retry(self, message: Message, operation: Operation) -> Message | None:
         """Drops the server's own requests: they were already answered, and their ids may have been used again."""
-        method = msgspec.json.decode(message.get("method", NULL))
+        method = jsonrpc.short_value(bytes(message.get("method", NULL)))
         if "id" in message or method == "notifications/cancelled":
             return None
         if method != "notifications/progress":

@@ -228,3 +228,12 @@ def test_a_websocket_for_subscriptions_passes(gateway, backend, key):
         assert wire.read_until().startswith(b"HTTP/1.1 101")
         wire.send(b"frame")
         assert wire.read_until(b"frame") == b"frame"
+
+
+def test_a_notification_whose_method_is_not_utf_8_does_not_stop_a_replay(gateway, backend, key):
+    odd = b'data: {"method":"\xff"}\n\n'
+    backend.on(key, answer(200, odd + stream(result(1)).encode(), STREAM))
+    gateway.post("/mcp", key, json=tool_call(id=1))
+    retry = gateway.post("/mcp", key, json=tool_call(id=2))
+    assert json.loads(retry.body.removeprefix(odd).partition(b"data:")[2]) == result(2)
+    assert backend.effects(key) == 1
