@@ -80,6 +80,9 @@ def test_connections_are_kept_on_both_sides(gateway, connect, backend, key, targ
     bodies = [os.urandom(size) for size in (1, 16_384, 3_000_000, 2)]
     backend.on(key, *[lambda call: call.answer(200, call.body)] * len(bodies))
     with connect(version) as wire:
+        # The first large body starts a helper process, which can take longer than an idle connection is kept.
+        wire.send(gateway.encode("POST", target, key[::-1], body=bodies[2]))
+        assert wire.reply().status == 201
         for number, body in enumerate(bodies):
             wire.send(gateway.encode("POST", target, f"{key}-{number}", body=body))
             assert wire.reply().body == body
