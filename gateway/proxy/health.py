@@ -100,10 +100,11 @@ class Health:
         method, target = probe.split()
         headers = [(b"User-Agent", b"idemgw-health"), *([(b"Host", host)] if host else [])]
         try:
-            status = (await self._upstream.get(target, headers, _PROBE_SECONDS, method=method.upper())).status
+            # On a new connection: an idle one may belong to the same dying worker that lost the response.
+            reply = await self._upstream.get(target, headers, _PROBE_SECONDS, method=method.upper(), reuse=False)
         except (NotSent, Lost) as failure:
             return f"the probe got no response: {failure}"
-        return f"the probe got {status}" if status in _FROM_A_PROXY else ""
+        return f"the probe got {reply.status}" if reply.status in _FROM_A_PROXY else ""
 
     def _recover(self) -> None:
         if self._trials:

@@ -66,11 +66,13 @@ class Upstream:
         *,
         method: str = "GET",
         body: bytes = b"",
+        reuse: bool = True,
     ) -> Answer:
         """Sends one of the gateway's own requests, such as a lookup or a probe. Raises NotSent or Lost."""
         deadline = time.monotonic() + seconds
         length = b"Content-Length: %d\r\n" % len(body) if method == "POST" else b""
-        exchange = await self.send(make_request(method, target, headers, peer, scheme), length, body, deadline)
+        request = make_request(method, target, headers, peer, scheme)
+        exchange = await self.send(request, length, body, deadline, reuse=reuse)
         try:
             with self._budget.reserve() as room:
                 if answer := await exchange.read_answer(_LARGEST_FETCHED, room, deadline):

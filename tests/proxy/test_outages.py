@@ -78,6 +78,19 @@ def test_a_backend_that_a_reload_has_replaced_is_not_probed(start_gateway, app, 
     assert (gateway.metric(FAILING), app.probes) == (0, [])
 
 
+def test_a_backend_is_not_failing_because_one_of_its_workers_died(start_gateway, app):
+    gateway, dying = start_gateway({"upstream": app.url}), Gate(hang_up)
+    app.on("lost", dying)
+    lost = in_background(gateway.post, "/pay", "lost")
+    dying.wait_for_call()
+    assert gateway.post("/pay", "before").status == 201
+    idle = app.only_call("before").connection  # it dies too, a moment later
+    app.health = lambda call: hang_up(call) if call.connection == idle else call.answer()
+    dying.open()
+    assert lost.result().code == "outcome_unknown"
+    assert gateway.post("/pay", "after").status == 201
+
+
 def test_one_caller_that_keeps_crashing_the_backend_shuts_nobody_out(start_gateway, app):
     gateway = start_gateway({"upstream": app.url, "health": "GET /healthz"})
     app.on("poison", *[hang_up] * 30)
