@@ -5,7 +5,7 @@ import time
 import pytest
 
 from gateway.records import State
-from tests.support import Gate, answer, eventually, hang_up, stall
+from tests.support import Gate, answer, cut_body, eventually, hang_up, stall
 from tests.support.records import stored
 
 ROUTES = [
@@ -47,6 +47,15 @@ def test_a_late_answer_settles_the_record(gateway, backend, key, status, state):
     assert (record.state, [entry.action for entry in record.history]) == (state, ["late_answer"])
     assert backend.effects(key) == 1
     assert gateway.metric("idemgw_late_answers_total", route="pay") == before + 1
+
+
+def test_a_late_success_that_breaks_off_is_evidence_of_an_effect(gateway, backend, key):
+    id = time_out(gateway, backend, key, gate := Gate(cut_body))
+    gate.open()
+    gateway.wait_for_log("late_answer", record=id)
+
+    assert "evidence of an effect" in gateway.cli("keys", "release", id, "--force", "--reason", "test").stderr
+    assert (gateway.post("/pay", key).code, backend.effects(key)) == ("outcome_unknown", 1)
 
 
 def test_a_late_refusal_frees_the_key(gateway, backend, key):
