@@ -223,9 +223,9 @@ def test_secrets_are_compared_unless_both_attempts_were_verified():
     [
         ({"X-Badge": "hush"}, cookie("a=hush"), ["unknown cookie a", "unknown header x-badge"], "[a, x-badge]`"),
         (cookie("cart_7f3a91=hush"), {}, ["unknown cookie cart_*"], '`incidental: ["cart_*"]`'),
-        (cookie("hush; hush=="), {}, ["unknown cookie *"], "calling. They may change"),
+        (cookie("hush; hush=="), {}, ["unknown cookie *"], "the caller. They may change"),
         (cookie("u.hush@example.com=1"), {}, ["unknown cookie u.*.com"], '["u.*.com"]'),
-        (cookie("\x1b[hush`=1"), {}, ["unknown cookie *"], "calling. They may change"),
+        (cookie("\x1b[hush`=1"), {}, ["unknown cookie *"], "the caller. They may change"),
         (TOKEN, {"Authorization": "hush"}, ["secret header authorization"], "`caller: {jwt: ...}`."),
         ({"X-Signature": "hush"}, {}, ["secret header x-signature"], "[x-signature]` would allow it too, at the risk"),
         ({"Stripe-Account": "hush"}, {}, ["account header stripe-account"], "risk that one account gets another's"),
