@@ -5,7 +5,7 @@ groups:
   - name: idemgw-records
     rules:
       # Every gateway reports the whole namespace, so this takes the maximum.
-      # The ten minutes give a late answer or the reconciler time to settle the record.
+      # The ten minutes give a late response or the reconciler time to settle the record.
       - alert: IdemgwUnknownOutcomes
         expr: max by (job) (idemgw_unknown_oldest_age_seconds) > 600
         labels: {severity: page}
@@ -18,7 +18,7 @@ groups:
         labels: {severity: page}
         annotations:
           summary: "{{ $labels.job }}: the backend answered a request whose key had been released, so it may have run twice"
-          runbook_url: docs/runbook.md#an-answer-came-after-a-release
+          runbook_url: docs/runbook.md#a-response-came-after-a-release
 
       - alert: IdemgwOutcomesNotWritten
         expr: sum by (job) (idemgw_pending_outcome_writes) > 0
@@ -36,7 +36,7 @@ groups:
         for: 5m
         labels: {severity: ticket}
         annotations:
-          summary: "{{ $labels.job }}: the reconciler gets no usable answer on {{ $labels.route }}"
+          summary: "{{ $labels.job }}: the reconciler gets no usable response on {{ $labels.route }}"
           runbook_url: docs/runbook.md#reconciliation-is-failing
 
   - name: idemgw-store

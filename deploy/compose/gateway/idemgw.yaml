@@ -4,7 +4,7 @@ store: redis://redis:6379
 namespace: sample
 
 routes:
-  # The gateway can ask the backend about a refund, so a lost answer settles by itself.
+  # The gateway can ask the backend about a refund, so a lost response settles by itself.
   - match: POST /refunds
     name: refunds
     note: [$.amount]
@@ -14,7 +14,7 @@ routes:
       found: $.data[*]
       same: {$.record: "{record}"}
 
-  # Here a lost answer waits for a person.
+  # Here a lost response waits for a person.
   - match: POST /payments
     name: payments
     note: [$.amount]
