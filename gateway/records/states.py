@@ -148,7 +148,7 @@ def pointer(record: Record | None, claim: Record, id: bytes) -> Record | None:
     return replace(bare, state=State.RELEASED, alias_of=id)
 
 
-def count_retry(record: Record, now: int = 0) -> Record | None:
+def count_retry(record: Record, now: int) -> Record | None:
     retries = record.details.retries
     return record.with_details(retries=retries + 1, last_retry_at=now) if retries < _MOST_COUNTED_RETRIES else None
 

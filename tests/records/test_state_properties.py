@@ -85,7 +85,7 @@ class Life(RuleBasedStateMachine):
             assert (verdict is Verdict.KEY_REUSED) == (credential == record.credential and body != record.fingerprint)
         if verdict is Verdict.REPLAY:
             assert record.answer.body == record.attempt
-        elif verdict is Verdict.UNKNOWN and (counted := states.count_retry(record)):
+        elif verdict is Verdict.UNKNOWN and (counted := states.count_retry(record, self.now)):
             self.write(counted)
         elif verdict is Verdict.RUN:
             if record and not self.hold and record.state is State.UNKNOWN and self.now >= record.claimed_at + LEASE:
