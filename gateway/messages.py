@@ -17,6 +17,7 @@ FRAMING = HOP_BY_HOP | {b"content-length"}
 # A client must not set Idempotency-Record, because a backend may have a unique constraint on it. CGI-style servers read
 # `_` as `-`, so both spellings are dropped.
 _NOT_FORWARDED = HOP_BY_HOP | {b"idempotency-record", b"idempotency_record"}
+METHOD_OVERRIDES = (b"x-http-method-override", b"x-http-method", b"x-method-override")
 REPEAT = b"\n"
 """Joins the values of a repeated header in `Request.fields`; it cannot occur inside one."""
 

@@ -14,6 +14,8 @@ import re
 from functools import cache
 from typing import Literal, NamedTuple
 
+from gateway.messages import METHOD_OVERRIDES
+
 Place = Literal["header", "cookie", "claim"]
 
 LONGEST_NAME = 128
@@ -40,7 +42,7 @@ PUBLIC_HOST = (
     "forwarded x-forwarded-host x-original-host x-original-forwarded-host x-host x-envoy-original-host "
     "disguised-host fastly-orig-host"
 )
-OPERATION = "x-http-method-override x-http-method x-method-override x-amz-target soapaction"
+OPERATION = b" ".join([*METHOD_OVERRIDES, b"x-amz-target", b"soapaction"]).decode()
 
 _PARTIES = (
     "~user$ ~email$ ~subject$ ~org$ ~organization$ ~organisation$ ~company$ ~customer$ ~merchant$ ~partner$ ~shop$ "

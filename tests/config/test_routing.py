@@ -23,7 +23,7 @@ def gateway(start_shared_gateway, backend, other_backend):
         "POST shop.example/cart",
         {"match": ["POST /one", "DELETE /two/{id}"]},
         {"match": "POST /elsewhere", "upstream": other_backend.url},
-        {"match": "GET /elsewhere", "upstream": other_backend.url, "mode": "pass"},
+        {"match": ["GET /elsewhere", "GET /only-reads"], "upstream": other_backend.url, "mode": "pass"},
     ]
     return start_shared_gateway({"upstream": backend.url, "routes": routes})
 
@@ -41,6 +41,19 @@ def gateway(start_shared_gateway, backend, other_backend):
 def test_no_spelling_slips_past_a_route_and_each_is_forwarded_raw(gateway, backend, key, target):
     assert [gateway.post(target, key).replayed for _ in range(2)] == [False, True]
     assert backend.only_call(key).target == target
+
+
+@pytest.mark.parametrize("header", ["X-HTTP-Method-Override", "X-HTTP-Method", "X-Method-Override"])
+def test_a_post_that_stands_for_a_guarded_method_is_guarded(gateway, backend, key, header):
+    assert [gateway.post("/two/7", key, headers={header: "delete"}).replayed for _ in range(2)] == [False, True]
+    assert backend.only_call(key).method == "POST"
+
+
+def test_a_method_override_takes_no_request_off_its_route_or_its_backend(gateway, backend, key):
+    as_get = {"X-HTTP-Method-Override": "GET"}
+    assert [gateway.post("/payments", key, headers=as_get).replayed for _ in range(2)] == [False, True]
+    gateway.post("/only-reads", key, headers=as_get)
+    assert [call.target for call in backend.calls(key)] == ["/payments", "/only-reads"]
 
 
 @pytest.mark.parametrize("target", ["/payments#part", "http://127.0.0.1/payments", "HTTP://127.0.0.1//payments?a"])

@@ -56,7 +56,7 @@ async def examine(config: Config, requests: list[tuple[Request, bytes]]) -> list
     findings = []
     with contextlib.closing(offload):
         for request, body in requests:
-            match = router.match(request.method, request.fields.get(b"host", b""), request.path)
+            match = router.for_request(request)
             findings.append(finding := Explanation(request, body, match))
             if match and match.route.mode != "pass":
                 try:
