@@ -19,6 +19,7 @@ _STRING = r'(?:[ !#-\[\]-~]|\\["\\])*+'
 _QUOTED = re.compile(rf'"({_STRING})"(?:; *[a-z*][a-z0-9_.*-]*+(?:=(?:%?"{_STRING}"|[!#-+\--:<-~]++))?)*+')
 _REPEAT = REPEAT.decode()
 _LONGEST = 255
+_LONGEST_QUOTED = 1024  # with escapes and parameters. A key in a body could have millions of them.
 _LONGEST_LABEL = 200
 _NAMES_AN_ID = re.compile(r"(?i)^(?!.*sess).*(idempoten|delivery|(\b|_)id\W*$)")  # any other part could be a secret
 # Rails, Laravel, Flask, Django, and Express or Spring.
@@ -40,7 +41,7 @@ def parse_key(text: str | None) -> str:
     """A bare key and a quoted one are the same key."""
     if text is None:
         raise Problem("key_invalid", "The key is not a string or an integer.")
-    if text and text[0] == '"':
+    if text and text[0] == '"' and len(text) <= _LONGEST_QUOTED:
         if not (quoted := _QUOTED.fullmatch(text)):
             raise Problem("key_invalid", "The key opens with a quote but is not a quoted string.")
         text = re.sub(r"\\(.)", r"\1", quoted[1])

@@ -9,7 +9,7 @@ from jsonrpc import JSONRPCResponseManager
 
 from tests.protocols.reading import rpc, tool_call
 from tests.protocols.test_reading import PAY, persisted
-from tests.support import answer, hang_up
+from tests.support import Gate, answer, eventually, hang_up, in_background
 
 STREAM = {"Content-Type": "text/event-stream"}
 MCP_CLIENT = {"Accept": "application/json, text/event-stream"}
@@ -237,3 +237,21 @@ def test_a_notification_whose_method_is_not_utf_8_does_not_stop_a_replay(gateway
     retry = gateway.post("/mcp", key, json=tool_call(id=2))
     assert json.loads(retry.body.removeprefix(odd).partition(b"data:")[2]) == result(2)
     assert backend.effects(key) == 1
+
+
+def test_subscriptions_do_not_take_the_places_of_guarded_requests(start_gateway, backend, key):
+    routes = [{"match": "POST /graphql", "protocol": "graphql"}]
+    gateway = start_gateway({"upstream": backend.url, "workers": 1, "limits": {"in_flight": 1}, "routes": routes})
+    subscription = {"query": "subscription { a }", "variables": {"a": f"open-{key}"}}
+    backend.on(f"open-{key}", gate := Gate())
+    running = in_background(gateway.post, "/graphql", json=subscription)
+    eventually(lambda: backend.calls(f"open-{key}"))
+    assert gateway.post("/graphql", key, json={"query": PAY}).status == 201
+    assert gateway.post("/graphql", json=subscription).code == "overloaded"
+    gate.open()
+    assert running.result().status == 201
+
+
+def test_a_huge_quoted_key_is_refused_by_its_length_before_it_is_unquoted(gateway):
+    reply = gateway.post("/mcp", json=tool_call(meta={"idempotency_key": '"' + "\\" * 2000 + '"'}))
+    assert "The key has 2002 characters" in reply.json["detail"]
