@@ -1,6 +1,7 @@
 """Duplicates that follow an event stream while it is being recorded."""
 
 import asyncio
+from typing import Any
 
 import msgspec
 
@@ -39,7 +40,8 @@ async def follow(live: Live, client: Client, identity: Identity, plan: Plan) -> 
     client.begin(live.head, REPLAYED + added_headers(identity, plan, live.head.lines))
     with live.recording.followed_by(client) as dropped:
         await client.flush()  # this frees the memory for the stream so far
-        await asyncio.wait([live.last_piece, dropped], return_when=asyncio.FIRST_COMPLETED)
+        ends: list[asyncio.Future[Any]] = [live.last_piece, dropped]
+        await asyncio.wait(ends, return_when=asyncio.FIRST_COMPLETED)
     if dropped.done() or (last := live.last_piece.result()) is None:
         return client.abort()  # a cut stream must not look complete
     client.send(last)
