@@ -3,8 +3,10 @@
 The patch is applied on import, because worker processes import this module afresh.
 """
 
+import contextlib
 import math
 import os
+from collections.abc import Iterator
 from unittest.mock import AsyncMock, patch
 
 VARIABLE = "CHAOS_MUTANT"
@@ -76,13 +78,16 @@ def _cut_stream_ends() -> None:
 def _follower_misses_start() -> None:
     from gateway.proxy.recording import Recording
 
-    add_follower = Recording.add_follower
+    followed_by = Recording.followed_by
 
-    def add_without_the_start(self: Recording, client: object) -> None:
-        with patch.object(self, "_body", bytearray()):
-            add_follower(self, client)
+    @contextlib.contextmanager
+    def followed_without_the_start(self: Recording, client: object) -> Iterator[object]:
+        with contextlib.ExitStack() as following:
+            with patch.object(self, "_body", bytearray()):
+                dropped = following.enter_context(followed_by(self, client))
+            yield dropped
 
-    Recording.add_follower = add_without_the_start
+    Recording.followed_by = followed_without_the_start
 
 
 def _first_call_id() -> None:
