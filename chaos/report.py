@@ -74,7 +74,7 @@ def _upgrade(history: History, load: list[Request]) -> Iterator[str]:
         answers = {arrival.answer for arrival in history.arrivals if arrival.request in old}
         replays = (each for each in history.requests if each.outcome == "replayed" and each.id not in old)
         yield _row("requests to the earlier code", len(old))
-        yield _row("  its answers replayed by the new", len({each.answer for each in replays} & answers))
+        yield _row("  its responses replayed by the new", len({each.answer for each in replays} & answers))
 
 
 def _by_fault(history: History, requests: Iterable[Request]) -> Counter[str]:

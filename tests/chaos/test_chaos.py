@@ -69,7 +69,7 @@ def test_a_short_campaign_on_another_store_finds_no_violation(start_campaign, to
 def test_an_upgrade_from_the_last_release_finds_no_violation(start_campaign, topology):
     run = start_campaign(topology, "--faults", 4, "--requests", 5000, "--upgrade-from", RELEASED)
     assert_passed(run, first_code=run.directory / "earlier")
-    assert int(re.search(r"its answers replayed by the new +([\d,]+)", run.stdout)[1].replace(",", "")) > 100
+    assert int(re.search(r"its responses replayed by the new +([\d,]+)", run.stdout)[1].replace(",", "")) > 100
 
 
 def assert_passed(run, first_code=TREE):
