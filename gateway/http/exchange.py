@@ -235,14 +235,16 @@ class Exchange(Incoming, kw_only=True):
         """Do not use the exchange after this: its connection may be reused for another caller's request."""
         connection, self.connection = self.connection, None
         if connection is None:
-            return
+            return None
         if self._spooling:
             self._spooling.cancel()
         if self._is_in_step():
             self.channel.expect_nothing()
-            connection.keep(connection)
-        else:
-            connection.close()
+            return connection.keep(connection)
+        if not self.head:
+            # After a plain close, the kernel goes on sending the request, which could arrive after its key is released.
+            self.channel.reset_on_close(on=True)
+        return connection.close()
 
     def _is_in_step(self) -> bool:
         """Whether both sides agree that the request and its answer have ended."""
