@@ -8,13 +8,14 @@ import select
 import subprocess
 import sys
 import time
+from datetime import UTC, datetime
 
 import pytest
 
 from gateway.records import State
 from tests.support import answer, idemgw
 from tests.support.gateway import COMMAND, environment
-from tests.support.operating import TOKEN, RecordsApi, complete, fail, lose, old_record, plant, wait_until_over
+from tests.support.operating import TOKEN, RecordsApi, complete, fail, lose, old_record, plant
 
 HOSTILE = "\x1b[2J\x9b31m\u202e\r\n[/bold][link=x]\x7f"
 ROUTES = [
@@ -164,19 +165,18 @@ def test_a_bulk_release_is_previewed_and_then_keeps_to_the_preview(gateway, api,
     assert (states(api, chosen), states(api, spared)) == (["released"] * 2, before)
 
 
-def test_the_printed_options_spare_an_earlier_attempt_that_the_preview_did_not_select(gateway, api, key):
+def test_as_of_spares_an_attempt_that_could_still_run_at_the_time_of_the_preview(gateway, api, key):
     records = [
-        old_record(key + "a", 10, State.FAILED, route=key),
-        old_record(key + "b", 30, route=key, late=6000),
-        old_record(key + "c", 30, State.IN_PROGRESS, route=key, late=0),
+        old_record(key + "a", 3600, State.FAILED, route=key),
+        old_record(key + "b", 3600, route=key),
+        old_record(key + "c", 3600, State.IN_PROGRESS, route=key, late=0),
     ]
     ids = plant(gateway, records)
+    previewed_at = datetime.fromtimestamp(records[0].claimed_at // 1000 + 10, UTC).isoformat()
     command = ["release", "--route", key, "--reason", "outage"]
-    preview = keys(gateway, *command).stdout
-    assert [id in preview for id in ids] == [True, False, False]
-    wait_until_over(api, *ids)
+    assert {*ids, "--as-of"} <= set(keys(gateway, *command).stdout.split())
 
-    keys(gateway, *command, *preview.rpartition("add: ")[2].split())
+    keys(gateway, *command, "--yes", "--as-of", previewed_at)
 
     assert states(api, ids) == ["released", "unknown", "unknown"]
 
