@@ -62,6 +62,8 @@ def test_the_history_has_every_attempt_and_a_contradiction_stands_out(console, g
     console.confirm("Release key", "INC-2", agree=True)
     expect(console["#record-result"]).to_contain_text("Released.")
     assert gateway.post("/slow", key).status == 201
+    # Two events within a millisecond can be listed in either order, so the late response waits until this one shows.
+    expect(console[".history li"].last).to_contain_text("It completed")
     first.open()
     steps = [
         "Attempt 1 started",
