@@ -13,6 +13,7 @@ from gateway.messages import Answer, header_value
 from gateway.problems import Problem
 from gateway.reconcile import ages
 from gateway.reconcile.ages import Age
+from gateway.reconcile.proxy_pages import is_proxy_page
 from gateway.reconcile.question import Expected, Question
 
 _LARGEST_DECODED = 10 << 20
@@ -57,6 +58,8 @@ def weigh(rule: Reconcile, question: Question, answer: Answer) -> Evidence:
     if agreeing:
         return Evidence(Result.NOT_FOUND, "every item that matches `same` is older than the request")
     if rule.absent and _shows_absence(rule.absent, question, status, document):
+        if is_proxy_page(answer):
+            return Evidence(Result.NOT_FOUND, f"the {status} looks like a proxy's own page, so `absent` does not count")
         return Evidence(Result.ABSENT, f"the {status} response matches `absent`")
     if status in (404, 410):
         return Evidence(Result.NOT_FOUND, f"the lookup returned {status}, which no `absent` rule accepts")

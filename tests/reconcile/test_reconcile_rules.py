@@ -7,8 +7,9 @@ import pytest
 
 from gateway.config import ConfigError, load
 from gateway.records import State
-from tests.support import answer, cut_body, eventually
+from tests.support import answer, cut_body, eventually, proxies
 from tests.support.lookups import RULE, RULE_WITH_ABSENT, Forgetful, after_ask, listing, lose, replay
+from tests.support.ports import free_port
 
 BY_PATH = {"ask": "GET /refunds/{key}", "same": {"$.key": "{key}"}}
 OVER = {"timeout": "2s", "late": "0s"}
@@ -42,6 +43,14 @@ ROUTES = [
     {"match": "POST /bodiless", "replay_body": False, "reconcile": RULE},
     {"match": "POST /small", "max_response": 20, "reconcile": RULE},
 ]
+ENVOY = {"Server": "envoy"}
+NO_ROUTE = {
+    "traefik-404": answer(404, body="404 page not found\n"),
+    "ingress-404": answer(404, body="default backend - 404"),
+    "envoy-404": answer(404, headers=ENVOY),
+    "istio-404": answer(404, headers={"Server": "istio-envoy"}),
+    "proxy-status-404": answer(404, body="?", headers={"Proxy-Status": "edge; error=destination_not_found"}),
+}
 NOTED = {"amount": 2.5, "order": {"ref": "r1"}}
 
 
@@ -70,6 +79,14 @@ CASES = {
     "other-404": ("/coded", answer(404, json={"error": {"code": "no_route"}}), "not_found"),
     "coded-404": ("/coded", answer(404, json={"error": {"code": "no_such_refund"}}), "absent"),
     "bare-404": ("/one-or-absent", answer(404), "absent"),
+    "own-404-page": ("/one-or-absent", answer(404, body="<h1>Not Found</h1>", headers={"Server": "nginx"}), "absent"),
+    "404-through-envoy": (
+        "/one-or-absent",
+        answer(404, headers={**ENVOY, "X-Envoy-Upstream-Service-Time": "1"}),
+        "absent",
+    ),
+    "404-with-proxy-status": ("/one-or-absent", answer(404, headers={"Proxy-Status": "edge"}), "absent"),
+    **{name: ("/one-or-absent", page, "not_found") for name, page in NO_ROUTE.items()},
     "with/slash": ("/one-or-absent", answer(404), "ambiguous"),
     "nothing-listed": ("/list-or-absent", listing(), "absent"),
     "whole-body": ("/one", answer(json={"key": "whole-body"}), "found"),
@@ -135,6 +152,24 @@ def test_only_a_clear_answer_settles(cases, name):
     assert record.state is STATES.get(result, State.UNKNOWN)
     assert (name in map(key_in, backend.questions())) == (result != "skipped")
     assert not gateway.logs("internal_error")
+
+
+PROXIES_WITHOUT_A_ROUTE = {
+    "nginx": lambda directory: proxies.nginx(directory, "return 404;"),
+    "haproxy": lambda directory: proxies.haproxy(directory, free_port(), "http-request deny deny_status 404"),
+}
+
+
+@pytest.mark.parametrize("proxy", PROXIES_WITHOUT_A_ROUTE)
+def test_the_404_of_a_real_proxy_releases_nothing(start_gateway, backend, tmp_path, key, proxy):
+    with PROXIES_WITHOUT_A_ROUTE[proxy](tmp_path) as url:
+        rule = {**BY_PATH, "ask": f"GET {url}/refunds/{{key}}", "absent": {"status": 404}}
+        gateway = start_gateway({**backend.settings, "routes": [{"match": "POST /pay", **OVER, "reconcile": rule}]})
+        record = after_ask(gateway, lose(gateway, "/pay", key), "not_found")
+
+    assert "a proxy's own page" in record.details.last_ask
+    assert gateway.post("/pay", key).code == "outcome_unknown"
+    assert len(backend.calls(key)) == 1
 
 
 def test_the_item_keeps_the_bytes_that_the_backend_wrote(gateway, backend, key):

@@ -26,6 +26,7 @@ defaults
   retries 0
 listen app
   bind 127.0.0.1:%(port)d
+  %(rules)s
   server app 127.0.0.1:%(app)d
 """
 
@@ -49,5 +50,5 @@ def nginx(directory, server, http=""):
     return _running(directory, "nginx", _NGINX, "-p", directory, "-c", server=server, http=http)
 
 
-def haproxy(directory, app_port):
-    return _running(directory, "haproxy", _HAPROXY, "-f", app=app_port)
+def haproxy(directory, app_port, rules=""):
+    return _running(directory, "haproxy", _HAPROXY, "-f", app=app_port, rules=rules)
