@@ -1,14 +1,21 @@
 """The admin listener. Probes and metrics are open to anyone who can reach it; records need the token."""
 
+import logging
 import socket
 
 from aiohttp import web
+from aiohttp.http import HttpProcessingError
 from prometheus_client import generate_latest
 
 from gateway.admin.api import Api
 from gateway.admin.console import Console
 from gateway.admin.status import Status
 from gateway.telemetry import metrics
+
+_CLIENT_FAULTS = (HttpProcessingError, web.RequestPayloadError, ConnectionResetError)
+"""aiohttp logs a malformed or abandoned request like a bug in a handler."""
+_logger = logging.getLogger("aiohttp.server")
+_logger.addFilter(lambda record: not (record.exc_info and isinstance(record.exc_info[1], _CLIENT_FAULTS)))
 
 
 class Admin:
@@ -21,7 +28,7 @@ class Admin:
         Api(status).mount(app)
         Console(status).mount(app)
         self._runner = web.AppRunner(
-            app, access_log=None, shutdown_timeout=1, keepalive_timeout=75, auto_decompress=False
+            app, logger=_logger, access_log=None, shutdown_timeout=1, keepalive_timeout=75, auto_decompress=False
         )
 
     async def start(self, listening: socket.socket) -> None:

@@ -102,3 +102,31 @@ def test_the_overview_adds_up_the_workers(start_gateway, backend, key):
         gateway.post("/pay", key)
     api = RecordsApi(gateway)
     eventually(lambda: api.call("GET", "/api/overview").json["decisions"]["replayed"] == 9)
+
+
+@pytest.mark.parametrize(
+    "request_bytes",
+    [
+        b"GET /metrics HTTP/9\r\n\r\n",
+        b"GET /metrics HTTP/1.1\r\nHost: a\r\nno colon\r\n\r\n",
+        b"GET /metrics HTTP/1.1\r\nHost: a\r\nCookie: " + b"a" * 20_000 + b"\r\n\r\n",
+        b"POST /api/records/search HTTP/1.1\r\nHost: a\r\nTransfer-Encoding: chunked\r\n\r\nzz\r\n",
+    ],
+    ids=["version", "header", "long-header", "chunk"],
+)
+def test_a_malformed_request_is_not_logged_as_a_bug(start_gateway, backend, request_bytes):
+    gateway = start_gateway({"upstream": backend.url, "admin": {"token": TOKEN}})
+    assert gateway.admin.send_raw(request_bytes).status == 400
+    gateway.stop()
+    assert gateway.logs("internal_error") == []
+
+
+def test_a_client_that_leaves_in_mid_body_is_not_logged_as_a_bug(start_gateway, backend):
+    gateway = start_gateway({"upstream": backend.url, "admin": {"token": TOKEN}})
+    head = f"POST /api/records/search HTTP/1.1\r\nHost: a\r\nAuthorization: Bearer {TOKEN}\r\nContent-Length: 9\r\n"
+    with gateway.admin.connect() as connection:
+        connection.send(f"{head}Content-Type: application/json\r\nExpect: 100-continue\r\n\r\n".encode())
+        assert b" 100 " in connection.read_until()
+    assert gateway.admin.get("/healthz").status == 200
+    gateway.stop()
+    assert gateway.logs("internal_error") == []
