@@ -46,6 +46,9 @@ class Member(Gateway):
         """It takes effect at the next start."""
         self._install(None)
 
+    def forget_internal_errors(self) -> None:
+        self._lines = [line for line in self._events() if line["event"] != "internal_error"]
+
     def _install(self, earlier_code: Path | None) -> None:
         self.is_old, self.env["PYTHONPATH"] = earlier_code is not None, earlier_code or TREE
         self.write_config(

@@ -25,6 +25,9 @@ def earlier_code(source: str, directory: Path) -> Path:
 
 def replace(stage: Stage, gateway: Member) -> None:
     drain(stage, gateway)
+    if all(member.is_old for member in stage.gateways):
+        for member in stage.gateways:  # the code under test has not run yet, so it cannot have caused these
+            member.forget_internal_errors()
     gateway.upgrade()
     gateway.bring_up()
     if not any(member.is_old for member in stage.gateways):
