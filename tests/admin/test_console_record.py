@@ -153,11 +153,12 @@ def test_a_completed_record_is_released_only_by_naming_its_state(console, gatewa
 
 def test_may_still_be_running_ends_when_that_time_has_passed(console, gateway, api, key):
     console.sign_in(gateway)
-    [id] = plant(gateway, [old_record(key, 0, timeout=1000, late=3000)])
+    [id] = plant(gateway, [recent := old_record(key, 0)])
     console.visit(record=id)
     expect(console["#record-details"]).to_contain_text("It may still be running")
     console.press("Release…")
     expect(console["#warning"]).to_contain_text("may still be running")
+    plant(gateway, [old_record(key, 3600, attempt=recent.attempt)])  # an hour passes
     expect(console["#warning"]).to_be_hidden()
     expect(console["#confirm-text"]).to_contain_text("Only a check made after")
     expect(console["#record-details"]).not_to_contain_text("may still be running")

@@ -111,7 +111,11 @@ def plant(gateway, records=(), damaged=()):
         rows += [(b"\x01damaged", True, -1)] * len(damaged)
         await store.open(serving=False)
         try:
-            written = [swap(store, id, b"", os.urandom(8), *row) for id, row in zip(ids, rows, strict=True)]
+            versions = [seen.version for seen in await asyncio.gather(*map(store.read, ids))]
+            written = [
+                swap(store, id, version, os.urandom(8), *row)
+                for id, version, row in zip(ids, versions, rows, strict=True)
+            ]
             assert all(seen.swapped for seen in await asyncio.gather(*written))
         finally:
             await store.close()
